@@ -1,0 +1,104 @@
+"""The Faust app: `tables` reads the log, and `sizing` and `classify` follow it in lock step."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import faust
+from aiokafka.abc import AbstractTokenProvider
+from faust.auth import OAuthCredentials
+from mode import CrashingSupervisor
+
+from agents.partitions import Partitions
+from agents.stages import Stage
+from pipeline.telemetry import Health
+from pipeline.transport.access import Access
+from pipeline.transport.topics import GROUP
+
+
+def _credentials(access: Access) -> Any:
+    context = access.ssl_context()
+    if access.sasl == "OAUTHBEARER":
+
+        async def token(_: object) -> str:
+            return access.token()
+
+        return OAuthCredentials(
+            oauth_cb=type("Token", (AbstractTokenProvider,), {"token": token})(), ssl_context=context
+        )
+    if access.sasl:
+        username, password = access.login()
+        return faust.SASLCredentials(username=username, password=password, mechanism=access.sasl, ssl_context=context)
+    return context and faust.SSLCredentials(context)
+
+
+def build_app(
+    access: Access, health: Health, datadir: str, session_seconds: float, checkpoint_seconds: float
+) -> tuple[Any, Partitions]:
+    app = faust.App(
+        access.topic(GROUP),
+        broker=[f"kafka://{address}" for address in access.addresses],
+        broker_credentials=_credentials(access),
+        datadir=datadir,
+        store="memory://",
+        web_enabled=False,
+        key_serializer="raw",
+        value_serializer="raw",
+        # Faust would create topics with one replica.
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        consumer_auto_offset_reset="earliest",
+        broker_session_timeout=session_seconds,
+        broker_heartbeat_interval=session_seconds / 10,
+        broker_request_timeout=max(30.0, session_seconds + 10),
+        broker_rebalance_timeout=max(20.0, session_seconds),
+        producer_request_timeout=30.0,
+        producer_max_batch_size=2**18,
+        stream_buffer_maxsize=256,
+        stream_wait_empty=False,
+        stream_recovery_delay=0,
+        # Any other supervisor would acknowledge the record that made an agent raise, and go on.
+        agent_supervisor=CrashingSupervisor,
+    )
+    changes = app.topic(access.topic("changes"))
+    changelog = app.topic(
+        access.topic("checkpoints"), acks=False, allow_empty=True, maxsize=64, key_type=bytes, value_type=bytes
+    )
+    table = app.Table(
+        "checkpoints",
+        key_type=bytes,
+        value_type=bytes,
+        changelog_topic=changelog,
+        recovery_buffer_size=16,
+        standby_buffer_size=16,
+    )
+
+    def stage(name: str) -> Stage:
+        own = Stage()
+        app.agent(app.channel(), name=name)(own.agent)
+        return own
+
+    partitions = Partitions(app, table, access, stage("sizing"), stage("classify"), checkpoint_seconds)
+
+    async def tables(stream: Any) -> None:
+        events: AsyncIterator[Any] = stream.noack().events()
+        async for event in events:
+            await partitions.handle(event.message)
+            event.ack()
+
+    async def on_recover() -> None:
+        # Faust resumes its inputs and then empties their queues; stopping the flow first keeps those records.
+        app.consumer.stop_flow()
+        partitions.keep_only_assigned()
+
+    async def housekeeping() -> None:
+        while True:
+            await asyncio.sleep(1)
+            health.beat()
+            await partitions.tend()
+
+    app.agent(changes, name="tables")(tables)
+    table.on_recover(on_recover)
+    app.task(housekeeping)
+    health.obstacle = partitions.obstacle
+    return app, partitions

@@ -1,0 +1,186 @@
+"""Each assigned partition's state: recovered from its checkpoint, folded record by record, and saved again."""
+
+import asyncio
+import logging
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from faust.types import TP
+
+from agents.delivery import Delivery
+from agents.stages import Stage
+from pipeline.engine import checkpoint
+from pipeline.engine.shard import Shard
+from pipeline.gauges import Gauges
+from pipeline.model import wire
+from pipeline.model.base import Fault
+from pipeline.telemetry import LAG, RECORDS, Trouble, now_ms
+from pipeline.transport import checkpoints
+from pipeline.transport.access import Access
+from pipeline.transport.clients import Reader
+
+log = logging.getLogger(__name__)
+
+# Further behind than this, a new listing is quicker than folding what was missed.
+MOST_RECORDS_TO_REFOLD = 100_000
+
+
+@dataclass
+class _Owned:
+    shard: Shard
+    saved_offset: int
+    save_at: float
+
+
+class Partitions:
+    def __init__(
+        self, app: Any, table: Any, access: Access, sizing: Stage, classify: Stage, checkpoint_seconds: float
+    ) -> None:
+        self._app, self._table, self._access = app, table, access
+        self._sizing, self._classify = sizing, classify
+        self._checkpoint_seconds = checkpoint_seconds
+        self._delivery = Delivery(app, access)
+        self._owned: dict[int, _Owned] = {}
+        self._gauges = Gauges()
+        self._reading = Trouble(log, "recovering from Kafka")
+        # A checkpoint must not catch a record between its stages, or before its events are delivered.
+        self._between_records = asyncio.Lock()
+        self._interrupted = False
+
+    def _assigned(self) -> set[int]:
+        return {
+            tp.partition for tp in self._app.assignor.assigned_actives() if tp.topic == self._access.topic("changes")
+        }
+
+    def obstacle(self) -> str | None:
+        if self._app.rebalancing or not self._app.tables.actives_ready:
+            return "waiting for partitions"
+        return self._delivery.trouble.problem or self._reading.problem
+
+    def keep_only_assigned(self) -> None:
+        for partition in self._owned.keys() - self._assigned():
+            self._gauges.forget(self._owned.pop(partition).shard.clusters)
+            LAG.labels("agents", partition).set(0)
+        log.info("ready, with partitions %s", sorted(self._assigned()))
+
+    async def handle(self, message: Any) -> None:
+        async with self._between_records:
+            self._interrupted = True
+            partition = message.partition
+            owned = self._owned.get(partition)
+            if owned is None or message.offset > owned.shard.next_offset:
+                owned = await self._recover(partition, owned, message.offset)
+            if message.offset == owned.shard.next_offset:
+                await self._fold(owned.shard, partition, message.key, message.value)
+            self._interrupted = False
+
+    async def _fold(self, shard: Shard, partition: int, key: bytes | None, value: bytes | None) -> None:
+        step = shard.apply((key or b"").decode(errors="replace"), value or b"")
+        events, sent = step.out.events, 0
+
+        async def deliver() -> None:
+            nonlocal sent
+            fresh, sent = events[sent:], len(events)
+            await self._delivery.send_events(partition, fresh)
+
+        async def size() -> None:
+            shard.size(step)
+            await deliver()
+
+        async def classify() -> None:
+            shard.classify(step)
+            await deliver()
+
+        if step.round_due:
+            await self._sizing.run(size)
+        if step.plan or step.workloads:
+            await self._classify.run(classify)
+        await deliver()
+        self._gauges.see(step, shard)
+        RECORDS.labels("agents").inc()
+
+    async def _recover(self, partition: int, owned: _Owned | None, offset: int) -> _Owned:
+        """Brings the partition up to `offset`, wherever Faust's committed offset or its queues have left it."""
+        while True:
+            try:
+                owned = self._owned[partition] = owned or await self._load(partition)
+                if problem := await self._catch_up(owned.shard, partition, offset):
+                    owned = self._owned[partition] = await self._start_afresh(partition, problem)
+            except Fault as error:
+                self._reading.report(error)
+                await asyncio.sleep(1)
+            else:
+                self._reading.clear()
+                return owned
+
+    async def _load(self, partition: int) -> _Owned:
+        found = checkpoints.newest_complete(partition, dict(self._table.data.items()))
+        if found is None:
+            # Faust pairs a table with its input only while both topics have as many partitions.
+            stored = await asyncio.to_thread(checkpoints.read_topic, self._access, partition)
+            self._table.data.update(stored)
+            found = checkpoints.newest_complete(partition, stored)
+        try:
+            shard = checkpoint.load(found[1]) if found else Shard()
+        except checkpoint.BadCheckpoint as error:
+            return await self._start_afresh(partition, str(error))
+        log.info("partition %d: loaded %d clusters at offset %d", partition, len(shard.clusters), shard.next_offset)
+        return _Owned(shard, shard.next_offset, time.monotonic() + self._checkpoint_seconds)
+
+    async def _catch_up(self, shard: Shard, partition: int, offset: int) -> str | None:
+        """Returns why it cannot, if so."""
+        if offset == shard.next_offset:
+            return None
+        if offset - shard.next_offset > MOST_RECORDS_TO_REFOLD:
+            return f"the last checkpoint is {offset - shard.next_offset} records old"
+        with await asyncio.to_thread(Reader, self._access) as reader:
+            first, end = await asyncio.to_thread(reader.bounds, "changes", partition)
+            if not first <= shard.next_offset <= end:
+                return f"the log holds offsets {first} to {end}, and the state is at {shard.next_offset}"
+            reader.start({("changes", partition): shard.next_offset})
+            while shard.next_offset < offset:
+                for record in await asyncio.to_thread(reader.poll):
+                    if record.offset > shard.next_offset:
+                        return f"offsets {shard.next_offset} to {record.offset - 1} are gone from the log"
+                    if record.offset < offset:
+                        await self._fold(shard, partition, record.key, record.value)
+        return None
+
+    async def _start_afresh(self, partition: int, reason: str) -> _Owned:
+        """The loss goes into the log, so that the audit sink and any replay drop their state at the same record."""
+        log.warning("partition %d: %s; its clusters will be listed again", partition, reason)
+        name = f"{wire.RESET_PREFIX}{partition}"
+        data = wire.encode(wire.record("reset", name, secrets.token_hex(8), 0, now_ms(), reason=reason))
+        (written,) = await self._delivery.send([("changes", partition, name.encode(), data)])
+        owned = _Owned(Shard(written.offset), -1, 0)
+        await self._save(partition, owned)
+        return owned
+
+    async def _save(self, partition: int, owned: _Owned) -> None:
+        started, offset = time.monotonic(), owned.shard.next_offset
+        fresh = checkpoints.chunks(partition, offset, checkpoint.dump(owned.shard))
+        # However large the state, saving it takes at most a hundredth of the time.
+        owned.save_at = started + max(self._checkpoint_seconds, 100 * (time.monotonic() - started))
+        stored = self._table.data
+        old = [key for key in stored if checkpoints.belongs_to(partition, key) and key not in fresh]
+        # Written here and not through the table, which only logs a write that Kafka refuses.
+        await self._delivery.send([("checkpoints", partition, key, value) for key, value in fresh.items()])
+        stored.update(fresh)
+        await self._delivery.send([("checkpoints", partition, key, None) for key in old])
+        for key in old:
+            stored.pop(key, None)
+        owned.saved_offset = offset
+
+    async def tend(self, everything: bool = False) -> None:
+        for partition in list(self._owned):
+            async with self._between_records:
+                owned = self._owned.get(partition)
+                if owned is None or self._interrupted:
+                    continue
+                if owned.shard.next_offset != owned.saved_offset and (everything or time.monotonic() >= owned.save_at):
+                    await self._save(partition, owned)
+                if not self._app.rebalancing and partition in self._assigned():
+                    end = self._app.consumer.highwater(TP(self._access.topic("changes"), partition)) or 0
+                    LAG.labels("agents", partition).set(max(0, end - owned.shard.next_offset))

@@ -1,0 +1,1 @@
+"""Applies decisions to node pools and answers Kueue."""

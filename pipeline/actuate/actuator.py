@@ -1,0 +1,155 @@
+"""One cluster's actuator: a lane for each pool, and one for Kueue and for removals left unfinished."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from pipeline.actuate import kueue
+from pipeline.actuate.asg import AsgProvider
+from pipeline.actuate.lane import Lane
+from pipeline.actuate.pool_lane import PoolLane, Setup
+from pipeline.actuate.provider import Provider, Refused
+from pipeline.actuate.removal import ABANDONED_AFTER, Nodes, intent_of
+from pipeline.actuate.results import Report, Results
+from pipeline.actuate.scale import ScaleProvider
+from pipeline.actuate.webhook import WebhookProvider
+from pipeline.model.base import Fault, Json
+from pipeline.model.config import Actuator, AsgActuator, ClusterConfig, LoggedConfig, WebhookActuator
+from pipeline.model.pauses import Pauses
+from pipeline.model.times import SECOND
+from pipeline.telemetry import Trouble, now_ms
+from pipeline.watch.api import Api
+
+log = logging.getLogger(__name__)
+
+SWEEP_EVERY = 20 * SECOND
+
+
+def make_provider(config: Actuator, cluster: str, pool: str, api: Api, kubeconfig: str | None) -> Provider:
+    if isinstance(config, WebhookActuator):
+        return WebhookProvider(config, cluster, pool)
+    if isinstance(config, AsgActuator):
+        return AsgProvider(config)
+    return ScaleProvider(
+        config, Api(config.kubeconfig or kubeconfig, config.context) if config.context or config.kubeconfig else api
+    )
+
+
+class ClusterActuator(Lane):
+    def __init__(
+        self,
+        name: str,
+        api: Api,
+        kubeconfig: str | None,
+        config: Callable[[], ClusterConfig],
+        pauses: Pauses,
+        report: Report,
+        stop: threading.Event,
+    ) -> None:
+        super().__init__(api, Results(api, report), stop)
+        self._name, self._kubeconfig, self._config, self._pauses = name, kubeconfig, config, pauses
+        self._lanes: dict[str, PoolLane] = {}
+        self._providers: dict[str, tuple[Actuator, Provider]] = {}
+        self._lock = threading.Lock()
+        self._started = False
+        self._next_sweep = 0
+        self._has_swept = False
+        self.trouble = Trouble(log, f"{name}: actuator")
+
+    def start(self) -> None:
+        """Orders offered before this are all seen first, so that a backlog is not applied one by one."""
+        with self._lock:
+            self._started = True
+            for lane in (self, *self._lanes.values()):
+                lane.thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return any(lane.thread.is_alive() for lane in (self, *self._lanes.copy().values()))
+
+    def take(self, event: Json, answered: bool = False) -> None:
+        if event["cluster_uid"] is None:
+            return  # from a recording
+        if event["kind"] == "admission":
+            self.offer(f"{event['subject']} {event['check']}", event, answered)
+        elif event["mode"] in ("live", "paused") or event["pool"] in self._lanes:
+            self._lane(event["pool"]).offer(event["pool"], event, answered)
+
+    def _lane(self, pool: str) -> PoolLane:
+        with self._lock:
+            if pool not in self._lanes:
+                self._lanes[pool] = PoolLane(
+                    pool,
+                    self.api,
+                    self.results,
+                    self.stop,
+                    partial(self._setup, pool),
+                    lambda: self._pauses.is_paused(self._name, pool, now_ms()),
+                )
+                if self._started:
+                    self._lanes[pool].thread.start()
+            return self._lanes[pool]
+
+    def _setup(self, pool: str) -> Setup | None:
+        config = self._config()
+        wanted = config.pools[pool].actuator if pool in config.pools else None
+        if wanted is None:
+            return None
+        if self._providers.get(pool, (None,))[0] != wanted:
+            self._providers[pool] = (wanted, make_provider(wanted, self._name, pool, self.api, self._kubeconfig))
+        return Setup(self._providers[pool][1], LoggedConfig.model_validate(config.logged()))
+
+    def apply(self, order: Json) -> None:
+        try:
+            if order["check"] not in self._config().policy.admission_checks:
+                raise Refused("the check is not among the actuator's admission_checks")
+            kueue.answer_check(self.api, order)
+        except Refused as refusal:
+            self.results.tell(order, "skipped", "stale_answer", str(refusal))
+        else:
+            self.results.tell(
+                order, "applied", "answered", f"check {order['check']} is {order['state']}: {order['reason']}"
+            )
+
+    def tend(self) -> None:
+        if now_ms() < self._next_sweep:
+            return
+        self._next_sweep = now_ms() + SWEEP_EVERY
+        problems = []
+        chores: list[Callable[[], None]] = [self._sweep_removals]
+        chores += [partial(kueue.mark_active, self.api, check) for check in self._config().policy.admission_checks]
+        for chore in chores:
+            try:
+                chore()
+            except Fault as error:
+                problems.append(str(error))
+        if problems:
+            self.trouble.report("; ".join(problems))
+        else:
+            self.trouble.clear()
+
+    def _sweep_removals(self) -> None:
+        # An actuator that was never given a pool must not undo another's work, as a dry run beside it would.
+        if not self._providers and not any(pool.actuator for pool in self._config().pools.values()):
+            return
+        nodes = Nodes(self.api)
+        for node in nodes.under_removal():
+            intent = intent_of(node)
+            if intent is None:
+                nodes.move(node, None, None)
+                continue
+            lane = self._lane(intent.pool)
+            if not lane.busy.acquire(blocking=False):
+                continue
+            try:
+                # The lane may have moved on since the listing.
+                if intent_of(nodes.get(node["metadata"]["name"]) or {}) != intent:
+                    continue
+                if intent.phase != "tainted":
+                    lane.recover(self._name, node, intent, just_started=not self._has_swept)
+                elif not self._has_swept or now_ms() - intent.at > ABANDONED_AFTER:
+                    nodes.move(node, intent, None)
+            finally:
+                lane.busy.release()
+        self._has_swept = True

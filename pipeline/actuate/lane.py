@@ -1,0 +1,84 @@
+"""A thread that takes the newest order for each subject, once, while it is fresh."""
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+
+from pipeline.actuate.provider import Refused
+from pipeline.actuate.results import Results
+from pipeline.model.base import MALFORMED, Fault, Json
+from pipeline.model.times import MINUTE, format_duration, parse_time
+from pipeline.telemetry import now_ms
+from pipeline.watch.api import Api
+
+log = logging.getLogger(__name__)
+
+MAX_AGE = 2 * MINUTE
+
+
+def _rank(order: Json) -> tuple[int, int]:
+    return parse_time(order["ts"]), order["position"]["seq"]
+
+
+class Lane(ABC):
+    """Each pool has a lane of its own, so that a slow provider delays no other."""
+
+    def __init__(self, api: Api, results: Results, stop: threading.Event) -> None:
+        self.api, self.results, self.stop = api, results, stop
+        self.newest: dict[str, Json] = {}
+        self._waiting: list[tuple[str, Json]] = []
+        self._turn = threading.Condition()
+        self.thread = threading.Thread(target=self._run, daemon=True)
+
+    def offer(self, subject: str, order: Json, answered: bool) -> None:
+        """An order that is not to be applied still supersedes those before it."""
+        with self._turn:
+            newest = self.newest.get(subject)
+            from_future = parse_time(order["ts"]) > now_ms() + MAX_AGE
+            if not from_future and (newest is None or _rank(order) > _rank(newest)):
+                self.newest[subject] = order
+            if order["apply"] and not answered:
+                self._waiting.append((subject, order))
+                self._turn.notify()
+
+    def _run(self) -> None:
+        while not self.stop.is_set():
+            with self._turn:
+                self._turn.wait_for(lambda: self._waiting, timeout=0.5)
+                taken = self._waiting.pop(0) if self._waiting else None
+                if not self._waiting:
+                    self.newest = {s: o for s, o in self.newest.items() if _rank(o)[0] > now_ms() - 2 * MAX_AGE}
+            try:
+                self._handle(*taken) if taken else self.tend()
+            except (Fault, *MALFORMED) as error:
+                log.error("%s", error)  # The engine issues a decision again until it has a result.
+
+    def _handle(self, subject: str, order: Json) -> None:
+        age = now_ms() - parse_time(order["ts"])
+        if abs(age) > MAX_AGE:
+            when = f"{format_duration(age)} old" if age > 0 else f"dated {format_duration(-age)} ahead"
+            self.results.tell(order, "skipped", "too_old", f"the decision is {when}; the limit is 2m")
+        elif self.newest.get(subject, {}).get("id") != order["id"]:
+            self.results.tell(order, "skipped", "superseded", "a newer decision has replaced it")
+        else:
+            try:
+                if (uid := self.api.cluster_uid()) != order["cluster_uid"]:
+                    self.results.tell(
+                        order,
+                        "skipped",
+                        "cluster_mismatch",
+                        f"it is for cluster {order['cluster_uid']}, and this one is {uid}",
+                    )
+                else:
+                    self.apply(order)
+            except (Fault, *MALFORMED) as error:
+                self.results.tell(
+                    order, "failed", "refused" if isinstance(error, Refused) else "provider_error", str(error)
+                )
+
+    @abstractmethod
+    def apply(self, order: Json) -> None: ...
+
+    @abstractmethod
+    def tend(self) -> None:
+        """Called about twice a second while no order waits."""

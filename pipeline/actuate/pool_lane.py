@@ -1,0 +1,205 @@
+"""Applies one pool's decisions."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pipeline.actuate.lane import Lane
+from pipeline.actuate.provider import PoolState, Provider, Refused
+from pipeline.actuate.removal import GIVE_UP_AFTER, Intent, Nodes, Removal
+from pipeline.actuate.results import Results, action_of
+from pipeline.model.base import Fault, Json, some
+from pipeline.model.config import LoggedConfig
+from pipeline.model.slim import digest
+from pipeline.model.times import MINUTE, SECOND
+from pipeline.telemetry import now_ms
+from pipeline.watch.api import Api
+
+log = logging.getLogger(__name__)
+
+CHECK_EVERY = 10 * SECOND
+CONTENTION_WINDOW = 30 * MINUTE
+CONTENTION_CHANGES = 3
+
+
+class Setup(NamedTuple):
+    """From the actuator's own config file, never from the log."""
+
+    provider: Provider
+    config: LoggedConfig
+
+
+class PoolLane(Lane):
+    def __init__(
+        self,
+        pool: str,
+        api: Api,
+        results: Results,
+        stop: threading.Event,
+        setup: Callable[[], Setup | None],
+        is_paused: Callable[[], bool],
+    ) -> None:
+        super().__init__(api, results, stop)
+        self._pool, self._setup, self._is_paused = pool, setup, is_paused
+        self._nodes = Nodes(api)
+        self.busy = threading.Lock()
+        self._known_size: int | None = None
+        self._foreign_changes: list[int] = []
+        self._growing: tuple[Json, int] | None = None  # the last scale-up, and when it was applied
+        self._next_check = 0
+
+    def _read_state(self, provider: Provider, since: int) -> PoolState:
+        state = provider.state(since)
+        self._foreign_changes = [at for at in self._foreign_changes if at > now_ms() - CONTENTION_WINDOW]
+        if self._known_size not in (None, state.size):
+            self._foreign_changes.append(now_ms())
+        self._known_size = state.size
+        return state
+
+    def apply(self, order: Json) -> None:
+        with self.busy:
+            setup = self._setup()
+            if setup is None:
+                self.results.tell(order, "failed", "no_actuator", "the actuator's config gives this pool no actuator")
+                return
+            if self._is_paused():
+                self.results.tell(order, "skipped", "paused", "acting is paused")
+                return
+            state = self._read_state(setup.provider, now_ms())
+            if len(self._foreign_changes) >= CONTENTION_CHANGES:
+                reason = f"something else has resized {self._pool} {len(self._foreign_changes)} times in 30m; give the pool one writer"
+                self.results.tell(order, "failed", "contended", reason, state.size, state.size)
+                return
+            # If a call fails, we do not know whose change the next size shows.
+            self._known_size = None
+            {"scale_up": self._grow, "scale_down": self._remove, "withdraw": self._withdraw}[action_of(order)](
+                order, setup, state
+            )
+
+    def _least(self, setup: Setup, state: PoolState) -> int:
+        return max(setup.config.pools[self._pool].min, state.least)
+
+    def _grow(self, order: Json, setup: Setup, state: PoolState) -> None:
+        asked, started = order["provider_size"], now_ms()
+        size = min(limit for limit in (asked, setup.config.pools[self._pool].limit, state.most) if limit is not None)
+        self._known_size = after = setup.provider.grow(size, digest(order["id"])) if size > state.size else state.size
+        if after > state.size:
+            self._growing = order, started
+        if after < asked:
+            self.results.tell(
+                order,
+                "failed",
+                "capped",
+                f"{self._pool} can have only {after} of the {asked} nodes wanted",
+                state.size,
+                after,
+            )
+        else:
+            reason = (
+                f"raised {self._pool} from {state.size} to {after}"
+                if after > state.size
+                else f"{self._pool} is at {after} already"
+            )
+            self.results.tell(order, "applied", "resized", reason, state.size, after)
+
+    def _withdraw(self, order: Json, setup: Setup, state: PoolState) -> None:
+        self._growing = None
+        size, after = (
+            max(order["provider_size"], state.size - order["withdraw"], self._least(setup, state)),
+            state.size,
+        )
+        try:
+            if size < state.size:
+                after = setup.provider.withdraw(size, self.api.items("/api/v1/nodes"), digest(order["id"]))
+        except Refused as refusal:
+            self.results.tell(order, "skipped", "cannot_withdraw", str(refusal), state.size, state.size)
+        else:
+            self._known_size = after
+            self.results.tell(
+                order,
+                "applied",
+                "withdrawn",
+                f"withdrew {state.size - after} of {order['withdraw']} nodes that never came",
+                state.size,
+                after,
+            )
+
+    def _still_wanted(self, seconds: float) -> set[str]:
+        if self.stop.wait(seconds) or self._is_paused() or self._setup() is None:
+            return set()
+        return set(self.newest.get(self._pool, {}).get("remove", ()))
+
+    def _remove(self, order: Json, setup: Setup, state: PoolState) -> None:
+        least = self._least(setup, state)
+        problem = state.no_removals or (f"{self._pool} is at its minimum of {least}" if state.size <= least else None)
+        if problem or not setup.config.pools[self._pool].scale_in:
+            self._known_size = state.size
+            self.results.tell(order, "skipped", "cannot_remove", problem or "scale_in is false", state.size, state.size)
+            return
+        removal, failure = Removal(self._nodes, setup.provider, self._pool, setup.config, least), None
+        try:
+            removal.run(order["remove"][: state.size - least], order["id"], self._still_wanted)
+            self._known_size = state.size if removal.size is None else removal.size
+        except Fault as error:
+            failure = str(error)
+        self._tell_removal(order, removal, state.size, failure)
+
+    def _tell_removal(
+        self, order: Json, removal: Removal, before: int, failure: str | None = None, suffix: str = ""
+    ) -> None:
+        parts = [f"removed {some(removal.removed, 10)}"] * bool(removal.removed) + [
+            f"kept {name}: {why}" for name, why in removal.kept.items()
+        ]
+        after = before if removal.size is None else removal.size
+        reason = "; ".join([*parts, *filter(None, [failure])])
+        if failure:
+            self.results.tell(order, "failed", "provider_error", reason, before, after, removal.removed, suffix)
+        elif removal.removed:
+            self.results.tell(order, "applied", "removed", reason, before, after, removal.removed, suffix)
+        else:
+            replaced = self.newest.get(self._pool, order)["id"] != order["id"]
+            self.results.tell(
+                order, "skipped", "superseded" if replaced else "node_kept", reason, before, after, None, suffix
+            )
+
+    def recover(self, cluster: str, node: Json, intent: Intent, just_started: bool) -> None:
+        """Finishes a removal that got as far as the provider, or gives the node back."""
+        setup = self._setup()
+        if setup is None or now_ms() - intent.at > GIVE_UP_AFTER:
+            if setup:
+                setup.provider.cancel_removal(node, intent.key, even_if_lowered=True)
+            self._nodes.move(node, intent, None)
+        elif (intent.phase == "committed" and not self._is_paused()) or (intent.phase == "done" and just_started):
+            state, name = setup.provider.state(now_ms()), node["metadata"]["name"]
+            removal = Removal(self._nodes, setup.provider, self._pool, setup.config, self._least(setup, state))
+            if intent.phase == "done":
+                removal.removed.append(name)  # The result may not have left before the crash.
+            else:
+                self._known_size = None
+                removal.finish(node, intent)
+            order = {
+                "id": intent.decision,
+                "kind": "decision",
+                "cluster": cluster,
+                "cluster_uid": self.api.cluster_uid(),
+                "pool": self._pool,
+                "withdraw": 0,
+                "remove": [name],
+            }
+            self._tell_removal(order, removal, state.size, suffix=f"-{intent.key}-{time.time_ns()}")
+
+    def tend(self) -> None:
+        """A provider accepts a size first, and finds out only later that it is sold out."""
+        if self._growing is None or now_ms() < self._next_check or (setup := self._setup()) is None:
+            return
+        (order, since), self._next_check = self._growing, now_ms() + CHECK_EVERY
+        if now_ms() - since > setup.config.policy.provision_timeout:
+            self._growing = None
+            return
+        with self.busy:
+            state = self._read_state(setup.provider, since)
+        if state.failure:
+            self._growing = None
+            self.results.tell(order, "failed", "no_capacity", state.failure, state.size, state.size)

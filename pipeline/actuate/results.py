@@ -1,0 +1,92 @@
+"""Reports what the actuator did: as an `actuation` event, a log line, a metric and a Kubernetes Event."""
+
+import logging
+from collections.abc import Callable
+from typing import Literal
+
+from pipeline.model.base import Fault, Json
+from pipeline.model.events import SCHEMA_VERSION
+from pipeline.model.times import SECOND, format_time
+from pipeline.telemetry import ACTUATIONS, now_ms
+from pipeline.watch.api import Api
+
+log = logging.getLogger(__name__)
+
+Outcome = Literal["applied", "skipped", "failed"]
+# Takes the event, and the UID of the cluster whose log it goes into.
+Report = Callable[[Json, str], None]
+
+
+def action_of(order: Json) -> str:
+    return (
+        "admission"
+        if order["kind"] == "admission"
+        else "withdraw"
+        if order["withdraw"]
+        else "scale_down"
+        if order["remove"]
+        else "scale_up"
+    )
+
+
+class Results:
+    def __init__(self, api: Api, report: Report) -> None:
+        self._api, self._report = api, report
+
+    def tell(
+        self,
+        order: Json,
+        outcome: Outcome,
+        code: str,
+        reason: str,
+        before: int | None = None,
+        after: int | None = None,
+        removed: list[str] | None = None,
+        suffix: str = "",
+    ) -> None:
+        event = {
+            "schema": SCHEMA_VERSION,
+            "kind": "actuation",
+            "id": f"{order['id']}/{code}{suffix}",
+            "cluster": order["cluster"],
+            "ts": format_time(now_ms()),
+            "decision": order["id"],
+            "pool": order.get("pool"),
+            "action": action_of(order),
+            "outcome": outcome,
+            "code": code,
+            "reason": reason,
+            "before": before,
+            "after": after,
+            "removed": removed or [],
+        }
+        self._report(event, order["cluster_uid"])
+        ACTUATIONS.labels(order["cluster"], outcome, code).inc()
+        level = logging.WARNING if outcome == "failed" else logging.INFO
+        log.log(level, "%s: %s: %s: %s", order["cluster"], order.get("pool") or order["subject"], outcome, reason)
+        if event["pool"] and code != "cluster_mismatch" and (outcome == "failed" or before != after or removed):
+            self._write_event(event, order.get("reason"))
+
+    def _write_event(self, event: Json, why: str | None) -> None:
+        now = format_time(now_ms() // SECOND * SECOND)
+        names = {"scale_up": "ScaledUp", "scale_down": "ScaledDown", "withdraw": "Withdrawn"}
+        body = {
+            "metadata": {"generateName": "fleetscale-"},
+            "involvedObject": {
+                "apiVersion": "fleetscale.io/v1",
+                "kind": "Pool",
+                "name": event["pool"],
+                "namespace": "default",
+            },
+            "type": "Warning" if event["outcome"] == "failed" else "Normal",
+            "reason": "ResizeFailed" if event["outcome"] == "failed" else names[event["action"]],
+            "message": "; ".join(filter(None, (event["reason"], why)))[:1000],
+            "source": {"component": "fleetscale"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            self._api.call("POST", "/api/v1/namespaces/default/events", body)
+        except Fault as error:
+            log.warning("%s: cannot write a Kubernetes Event: %s", event["cluster"], error)

@@ -1,0 +1,1 @@
+"""Stores the log and its events, and replays them."""

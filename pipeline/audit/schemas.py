@@ -1,0 +1,74 @@
+"""JSON Schemas for every topic, generated from the event types."""
+
+from typing import Any, Literal, NotRequired
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
+
+from pipeline.model.base import Json
+from pipeline.model.events import EVENT_TYPES, SCHEMA_VERSION, TOPIC_OF
+
+
+class Change(TypedDict):
+    """One slim object, or with `gone` its deletion. The other fields depend on the kind."""
+
+    kind: str
+    key: str
+    gone: NotRequired[bool]
+
+
+class Record(TypedDict):
+    """A record of the log, after zstd decompression."""
+
+    schema: int
+    type: Literal["begin", "changes", "end", "actuation", "retire", "reset"]
+    cluster: str
+    epoch: str
+    seq: int
+    ts: int
+    uid: NotRequired[str]
+    recording: NotRequired[bool]
+    config: NotRequired[dict[str, Any]]
+    changes: NotRequired[list[Change]]
+    down: NotRequired[list[str]]
+    more: NotRequired[bool]
+    result: NotRequired[dict[str, Any]]
+
+
+class Pause(TypedDict):
+    schema: int
+    kind: Literal["pause"]
+    cluster: str
+    pool: str
+    paused: bool
+    ts: int
+    until: int | None
+    by: str
+
+
+class Layout(TypedDict):
+    schema: int
+    kind: Literal["layout"]
+    partitions: int
+
+
+class Head(TypedDict):
+    schema: int
+    kind: Literal["head"]
+    file: int
+    n: int
+    hash: str
+
+
+def topic_schemas() -> dict[str, Json]:
+    types: dict[str, Any] = {"changes": Record, "control": Pause | Layout, "audit-heads": Head}
+    for kind, topic in TOPIC_OF.items():
+        types[topic] = types[topic] | EVENT_TYPES[kind] if topic in types else EVENT_TYPES[kind]
+    return {
+        topic: {
+            "$schema": "https://json-schema.org/draft/2020-12/schema",
+            "$id": f"urn:fleetscale:{topic}:v{SCHEMA_VERSION}",
+        }
+        | TypeAdapter(own).json_schema()
+        for topic, own in sorted(types.items())
+    }

@@ -1,0 +1,163 @@
+"""Checks an audit directory: its hash chain, then every event against a recomputation."""
+
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import orjson
+
+from pipeline.audit import store
+from pipeline.audit.replay import Replay
+from pipeline.audit.store import Damaged, Entry
+from pipeline.engine.output import ENGINE_VERSION, split_id
+from pipeline.model.base import MALFORMED, Json
+from pipeline.model.events import TOPIC_OF, event_bytes
+
+
+@dataclass
+class Verified:
+    files: int = 0
+    entries: int = 0
+    head: str = ""
+    matched: int = 0
+    not_stored: int = 0  # recomputed next to a gap or the log's ends, where the sink may not have had them
+    not_recomputed: int = 0  # their input is not here, or another engine version made them
+    notes: list[str] = field(default_factory=list)
+
+
+def _check_link(file: Path, entry: Entry, last: tuple[Path, Entry] | None) -> bytes:
+    """Returns the hash that the entry must be chained to."""
+    place = f"{file.name}, entry {entry.n}"
+    if last and last[0] == file:
+        if entry.n != last[1].n + 1:
+            raise Damaged(f"{file.name}: entries {last[1].n + 1} to {entry.n - 1} are missing")
+        return last[1].hash
+    try:
+        header = orjson.loads(entry.body) if entry.kind == "header" else {}
+        previous, number = bytes.fromhex(header["previous"]), header["file"]
+    except MALFORMED:
+        raise Damaged(f"{place}: the file's header is missing or changed") from None
+    if last and number != store.file_number(last[0]) + 1:
+        raise Damaged(
+            f"{store.file_path(Path(), store.file_number(last[0]) + 1)} is missing, between {last[0].name} and {file.name}"
+        )
+    if last and (last[1].kind != "seal" or previous != last[1].hash):
+        raise Damaged(f"{last[0].name}: it ends at entry {last[1].n}, which is not where {file.name} goes on")
+    return previous
+
+
+def check_chain(replay: Replay, known_head: str | None, result: Verified) -> None:
+    if empty := next((file for file, last in replay.extents.items() if not last), None):
+        raise Damaged(f"{empty.name}: all of its entries are missing")
+    last = None
+    for file, entry in replay.entries():
+        if entry.chained_to(_check_link(file, entry, last)) != entry.hash:
+            raise Damaged(
+                f"{file.name}, entry {entry.n} ({entry.kind}{f' {entry.id}' if entry.id else ''}): it was changed after it was written"
+            )
+        if last is None and entry.n > 1:
+            result.notes.append(f"the chain starts at {file.name}; earlier files were archived or deleted")
+        if known_head and entry.hash.hex() == known_head.lower():
+            known_head = None
+        last, result.entries = (file, entry), result.entries + 1
+    if known_head:
+        raise Damaged(
+            f"the head {known_head} is not in this chain: the log was cut short or rewritten, or it is in another file"
+        )
+    if last:
+        result.files, result.head = len(replay.extents), last[1].hash.hex()
+        if last[1].kind == "seal":
+            result.notes.append(f"{last[0].name} is sealed, so the chain goes on in a file that is not here")
+
+
+def first_difference(recorded: object, recomputed: object, path: str = "") -> str:
+    if isinstance(recorded, dict) and isinstance(recomputed, dict):
+        for key in sorted({*recorded, *recomputed}):
+            if recorded.get(key, ...) != recomputed.get(key, ...):
+                return first_difference(recorded.get(key), recomputed.get(key), f"{path}.{key}".lstrip("."))
+    return f"{path or 'the bytes'}: recorded {recorded!r:.200}, recomputed {recomputed!r:.200}"
+
+
+class _Comparison:
+    """Events reach the sink in no fixed order beside their input, so they are matched through a scratch table."""
+
+    def __init__(self, replay: Replay, scratch: sqlite3.Connection, result: Verified) -> None:
+        self._replay, self._scratch, self._result = replay, scratch, result
+        # By partition, then by cluster and topic: the first event found missing since one was found stored.
+        self._holes: dict[int, dict[tuple[str, str], str | None]] = {}
+        replay.on_break = self._break
+
+    def _break(self, part: int | None) -> None:
+        self._holes = {} if part is None else {other: holes for other, holes in self._holes.items() if other != part}
+
+    def run(self) -> None:
+        self._scratch.execute("CREATE TABLE recorded (id TEXT PRIMARY KEY, place TEXT, body BLOB)")
+        for file, entry in self._replay.recorded():
+            if b'"kind":"actuation"' not in entry.body:
+                self._scratch.execute(
+                    "INSERT OR IGNORE INTO recorded VALUES (?,?,?)",
+                    (entry.id, f"{file.name}, entry {entry.n}", entry.body),
+                )
+        self._scratch.execute("CREATE TABLE folded (record TEXT PRIMARY KEY) WITHOUT ROWID")
+        for file, entry, step in self._replay.steps(any_engine=False):
+            out = step.out
+            if any(event.get("code") == "state_lost" for event in out.events):
+                self._break(entry.part)
+            if self._replay.window.holds(out.cluster, out.ts):
+                if not step.is_repeat:
+                    self._scratch.execute(
+                        "INSERT OR IGNORE INTO folded VALUES (?)", (f"{out.cluster}/{out.epoch}/{out.seq}",)
+                    )
+                for event in out.events:
+                    if event["kind"] != "relist":
+                        self._compare(event, entry.part, f"{file.name}, entry {entry.n}")
+        self._check_leftovers()
+
+    def _compare(self, event: Json, part: int, source: str) -> None:
+        row = self._scratch.execute("SELECT place, body FROM recorded WHERE id = ?", (event["id"],)).fetchone()
+        holes, stream = self._holes.setdefault(part, {}), (event["cluster"], TOPIC_OF[event["kind"]])
+        if row is None:
+            self._result.not_stored += 1
+            if stream in holes:
+                holes[stream] = (
+                    holes[stream] or f"{source} gives the {event['kind']} {event['id']}, which was not recorded"
+                )
+            return
+        if row[1] is None:
+            return  # A bad record that came twice gives one event.
+        if row[1] != event_bytes(event):
+            raise Damaged(
+                f"{row[0]}: the {event['kind']} {event['id']} differs at {first_difference(orjson.loads(row[1]), event)}"
+            )
+        if hole := holes.get(stream):
+            raise Damaged(hole)
+        holes[stream] = None
+        self._result.matched += 1
+        self._scratch.execute("UPDATE recorded SET body = NULL WHERE id = ?", (event["id"],))
+
+    def _check_leftovers(self) -> None:
+        for event_id, place in self._scratch.execute(
+            "SELECT id, place FROM recorded WHERE body IS NOT NULL ORDER BY rowid"
+        ):
+            try:
+                cluster, epoch, seq, _, engine = split_id(event_id)
+            except ValueError:
+                raise Damaged(f"{place}: {event_id} is not an id that the engine gives") from None
+            folded = self._scratch.execute(
+                "SELECT 1 FROM folded WHERE record = ?", (f"{cluster}/{epoch}/{seq}",)
+            ).fetchone()
+            if folded and engine == ENGINE_VERSION:
+                raise Damaged(f"{place}: {event_id} was recorded, but its input does not give it")
+            self._result.not_recomputed += 1
+
+
+def verify(replay: Replay, known_head: str | None = None) -> Verified:
+    """Raises `Damaged` at the first difference."""
+    result = Verified()
+    check_chain(replay, known_head, result)
+    # An empty name is a database on disk that is deleted when it is closed.
+    with closing(sqlite3.connect("")) as scratch:
+        _Comparison(replay, scratch, result).run()
+    result.notes += replay.notes
+    return result

@@ -1,0 +1,57 @@
+"""Sets the recorded config's decisions beside those that another config would have given."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pipeline.audit.replay import Replay
+from pipeline.engine.cluster import Step
+from pipeline.inputs.config_file import Config
+from pipeline.model.base import Json
+from pipeline.model.times import format_time
+
+LIMIT = "The recorded cluster does not react to the other decisions: nodes came and went as they really did."
+
+_SHOWN = ("action", "current", "target", "code", "reason")
+
+
+def _note(step: Step, latest: dict[tuple[str, str], Json]) -> set[tuple[str, str]]:
+    decisions = {(e["cluster"], e["pool"]): e for e in step.out.events if e["kind"] == "decision"}
+    latest |= decisions
+    return set(decisions)
+
+
+def differences(recorded: Replay, config: Config) -> Iterator[Json]:
+    """One row each time that the two come to differ in a pool's action or target, or differ anew."""
+
+    def edit(record: Json) -> Json:
+        if "config" not in record:
+            return record
+        other = config.cluster(record["cluster"]).logged()
+        # Whether a pool was live or paused is a fact of the log: its results are in there.
+        for name, pool in record["config"]["pools"].items():
+            if name in other["pools"]:
+                other["pools"][name] |= {"live": pool["live"], "paused": pool["paused"]}
+        for name in other["pools"].keys() - record["config"]["pools"].keys():
+            other["pools"][name]["live"] = False
+        return record | {"config": other}
+
+    other = replace(recorded, edit=edit, progress=lambda done, total: None)
+    other.extents = recorded.extents
+    was: dict[tuple[str, str], Json] = {}
+    would_be: dict[tuple[str, str], Json] = {}
+    shown: dict[tuple[str, str], object] = {}
+    for (_, _, step), (_, _, other_step) in zip(recorded.steps(), other.steps(), strict=True):
+        for key in sorted(_note(step, was) | _note(other_step, would_be)):
+            sides = was.get(key), would_be.get(key)
+            outcome = [side and (side["target"], side["action"].replace("hold", "none")) for side in sides]
+            if outcome[0] != outcome[1] and shown.get(key) != outcome and recorded.window.holds(key[0], step.out.ts):
+                recorded_side, other_side = (side and {name: side[name] for name in _SHOWN} for side in sides)
+                yield {
+                    "ts": format_time(step.out.ts),
+                    "cluster": key[0],
+                    "pool": key[1],
+                    "decision": sides[0] and sides[0]["id"],
+                    "recorded": recorded_side,
+                    "other": other_side,
+                }
+            shown[key] = outcome

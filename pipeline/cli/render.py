@@ -1,0 +1,186 @@
+"""The table form of each result."""
+
+from collections import Counter
+
+from pipeline.cli.terminal import say, say_wrapped, table
+from pipeline.model.base import Json, plural, some
+from pipeline.model.quantity import format_resource
+from pipeline.model.times import SECOND, format_duration
+
+_MOST_ROWS = 40
+
+
+def _age(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(int(seconds * SECOND))
+
+
+def plan(document: Json) -> None:
+    say(f"{document['cluster']} at {document['now']}")
+    if document["pools"]:
+        rows = [
+            (
+                p["pool"],
+                p["mode"],
+                p["action"],
+                p["current"],
+                p["target"],
+                len(p["idle"]),
+                p["reason"] + (f"; held: {p['hold']['reason']}" if p["hold"] and p["action"] != "hold" else ""),
+            )
+            for p in document["pools"]
+        ]
+        table(("POOL", "MODE", "ACTION", "CURRENT", "TARGET", "IDLE", "WHY"), rows)
+    else:
+        say("No pool is known: set pool_label in a config, or let fleetscale init write one.")
+    groups: dict[tuple[str, str], list[str]] = {}
+    for pod in document["pods"]:
+        groups.setdefault((pod["verdict"], pod["reason"]), []).append(pod["pod"])
+    if groups:
+        say()
+        largest = sorted(groups.items(), key=lambda entry: -len(entry[1]))[:_MOST_ROWS]
+        table(("PODS", "VERDICT", "WHY"), [(some(pods, 1), verdict, reason) for (verdict, reason), pods in largest])
+        if len(groups) > _MOST_ROWS:
+            say(f"and {len(groups) - _MOST_ROWS} more groups; -o json lists every pod")
+    for note in document["notes"]:
+        say(note)
+
+
+def explanation(document: Json) -> None:
+    stale = f"; STALE: {document['stale']}" if document["stale"] else ""
+    age = f" ({_age(document['age_seconds'])} old)" if document["age_seconds"] >= 0 else ""
+    say(f"{document['cluster']}, as of {document['as_of']}{age}{stale}")
+    if document["note"]:
+        say_wrapped(document["note"])
+    items = document["items"][:_MOST_ROWS]
+    if not items:
+        say("Nothing is pending." if not document["subject"] else f"{document['subject']} is not pending.")
+        return
+    for item in items:
+        facts = [plural(item["count"], "pod")] * bool(item["count"]) + [f"waiting {_age(item['waited_seconds'])}"] * (
+            item["since"] is not None
+        )
+        say(f"{item['subject']}: {item['verdict']} ({', '.join(facts) or 'no pods'})")
+        say_wrapped(item["cause"], "    ")
+        for line in item["details"] if document["subject"] else ():
+            if line != item["cause"]:
+                say_wrapped(line, "    - ")
+    if omitted := document["omitted"] + len(document["items"]) - len(items):
+        say(f"and {omitted} more; narrow it with -n or KIND/NAME")
+    say("What would help:")
+    for entry in document["help"][:_MOST_ROWS]:
+        say_wrapped(f"{entry['what']} ({some([subject.partition('/')[2] for subject in entry['for']])})", "  - ")
+
+
+def status(document: Json) -> None:
+    rows: list[tuple[object, ...]] = []
+    for cluster in document["clusters"]:
+        lead = (
+            cluster["cluster"],
+            cluster["trouble"] or "ok",
+            _age(cluster["age_seconds"]),
+            cluster["watcher_version"] or None,
+            sum(entry["count"] for entry in cluster["pending"]),
+        )
+        for pool in cluster["pools"] or [{}]:
+            rows.append((*lead, *map(pool.get, ("pool", "mode", "current", "target", "code"))))
+    table(("CLUSTER", "STATE", "AGE", "WATCHER", "PENDING", "POOL", "MODE", "CURRENT", "TARGET", "CODE"), rows)
+
+
+def _pairs(mapping: Json) -> str:
+    return ", ".join(f"{key}={'none' if value is None else value}" for key, value in mapping.items())
+
+
+def past_decision(document: Json) -> None:
+    decision, template = document["decision"], document["template"]
+    say_wrapped(event_line(decision))
+    say(f"Config {decision['config']}; limits: {_pairs(document['limits'])}")
+    for group in decision["groups"]:
+        requests = ", ".join(format_resource(*entry) for entry in group["requests"].items() if entry[0] != "pods")
+        say_wrapped(
+            f"{group['count']} of {group['owner']}, {group['verdict']}, each {requests or 'requesting nothing'}: {some(group['pods'])}",
+            "Pods: ",
+        )
+    states = Counter(node["state"] for node in document["nodes"])
+    say_wrapped(f"{_pairs(states) or 'none'}: {some([node['name'] for node in document['nodes']], 12)}", "Nodes: ")
+    if template:
+        say_wrapped(
+            f"from {template['from']}; after DaemonSets {_pairs(template['after_daemonsets'])}; zones {', '.join(template['zones']) or 'none'}; taints {', '.join(template['taints']) or 'none'}",
+            "Template: ",
+        )
+    for other in document["other_pools"]:
+        say_wrapped(f"for {other['owner']}: {other['why_not']}", f"Not {other['pool']} ", "    ")
+    for result in document["results"]:
+        say_wrapped(f"{result['outcome']}: {result['reason']}", "Result: ")
+
+
+def comparison(document: Json) -> None:
+    fields = (
+        "cluster",
+        "pool",
+        "start",
+        "peak_target",
+        "peak_nodes",
+        "asked",
+        "came",
+        "came_unasked",
+        "never_came",
+        "median_lead_seconds",
+        "idle_node_hours",
+        "idle_cost",
+    )
+    headers = (
+        "CLUSTER",
+        "POOL",
+        "START",
+        "OUR-PEAK",
+        "REAL-PEAK",
+        "ASKED",
+        "CAME",
+        "UNASKED",
+        "NEVER-CAME",
+        "EARLIER(s)",
+        "IDLE-HOURS",
+        "IDLE-COST",
+    )
+    table(headers, [[pool[field] for field in fields] for pool in document["pools"]])
+    say(f"Pods called unfixable that later bound: {len(document['unfixable_but_bound']) or 'none'}")
+    for pod in document["unfixable_but_bound"]:
+        say_wrapped(f"{pod['cluster']} {pod['pod']}, bound at {pod['bound_at']}; we said: {pod['reason']}", "  - ")
+
+
+def what_if_row(row: Json) -> None:
+    sides = [
+        f"{side['action']} {side['current']} -> {side['target']} ({side['code']})" if side else "no such pool"
+        for side in (row["recorded"], row["other"])
+    ]
+    say(f"{row['ts']}  {row['cluster']}  {row['pool']:<12} recorded: {sides[0]:<36} other: {sides[1]}")
+
+
+def event_text(event: Json) -> str:
+    kind = event["kind"]
+    if kind == "decision":
+        size = (
+            f"{event['current']} -> {event['target']}"
+            if event["target"] != event["current"]
+            else f"at {event['current']}"
+        )
+        return f"{event['pool']}: {event['action']} {size}{'' if event['mode'] == 'live' else ' (' + event['mode'] + ')'}: {event['reason']}"
+    if kind == "diagnosis":
+        if event["ended"]:
+            return f"{event['subject']}: {event['ended']} after {_age(event['waited_seconds'] or 0)}"
+        return f"{event['subject']}: " + (
+            f"{event['verdict'] or event['code']}: {event['reason']}"
+            if event["pending"]
+            else event["workload"]["phase"]
+        )
+    if kind == "admission":
+        return f"{event['subject']}: check {event['check']} is {event['state']}: {event['reason']}"
+    if kind == "config":
+        return f"config {event['revision']}: {some(event['changed']) or 'loaded'}" + (
+            f" (by {event['by']})" if event["by"] else ""
+        )
+    return f"{event.get('outcome', 'rejected')}: {event['reason']}"
+
+
+def event_line(event: Json) -> str:
+    return f"{event['ts'][:19]}Z {event['cluster']} {event_text(event)}"

@@ -1,0 +1,1 @@
+"""Reads scheduler messages and Kueue Workloads."""

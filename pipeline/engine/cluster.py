@@ -1,0 +1,291 @@
+"""The fold over one cluster's log: `(state, record) -> events`, in three stages."""
+
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from pipeline.engine import ledger
+from pipeline.engine.admissions import emit_admissions
+from pipeline.engine.decisions import emit_decisions, reopen_unanswered
+from pipeline.engine.diagnoses import close_all, diagnose_pods, diagnose_workloads
+from pipeline.engine.memory import Link, Listing, Memory
+from pipeline.engine.output import Output
+from pipeline.model.base import Json
+from pipeline.model.config import LoggedConfig
+from pipeline.model.slim import digest
+from pipeline.model.tables import Tables
+from pipeline.model.times import SECOND
+from pipeline.sizing.fleet import Fleet
+from pipeline.sizing.history import NEVER, Clock
+from pipeline.sizing.outcome import Plan
+from pipeline.sizing.round import size_cluster
+
+# Heartbeats come each second. A longer step is a silence or a clock that jumped, and counts as no time.
+LONGEST_STEP = 5 * SECOND
+TAKEOVER_AFTER = 10 * SECOND
+COMPLAIN_EVERY = 30 * SECOND
+ROUND_EVERY = SECOND
+MOST_DIAGNOSES = 5000
+_MOST_LISTINGS = 2
+_MOST_REMEMBERED_EPOCHS = 16
+
+
+@dataclass
+class Step:
+    """One record on its way through the stages."""
+
+    out: Output
+    cluster: "Cluster | None" = None
+    is_repeat: bool = False
+    round_due: bool = False
+    workloads: set[str] = field(default_factory=set)
+    plan: Plan | None = None
+    clock: Clock | None = None
+
+
+def _changed_paths(old: object, new: object, path: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [
+            p
+            for key in sorted({*old, *new})
+            for p in _changed_paths(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+        ]
+    return [] if old == new else [path if isinstance(old, dict) or isinstance(new, dict) else f"{path}: {old} -> {new}"]
+
+
+def _remember(entries: dict[str, int], key: str, ts: int) -> None:
+    entries[key] = ts
+    if len(entries) > _MOST_REMEMBERED_EPOCHS:
+        del entries[min(entries, key=lambda name: (entries[name], name))]
+
+
+class Cluster:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.link, self.memory = Link(), Memory()
+        self.config = LoggedConfig()
+        self.tables = Tables(self.config.policy.expendable_cutoff)
+        self.staged: dict[str, Tables] = {}
+        self._fleet: Fleet | None = None
+
+    @property
+    def can_decide(self) -> bool:
+        return self.link.whole and not self.link.down
+
+    def apply(self, record: Json, step: Step) -> None:
+        """The first stage: bring the tables up to date."""
+        link, kind, epoch = self.link, record["type"], record["epoch"]
+        if kind == "actuation":
+            self._see_result(record["result"], record["uid"])
+        elif kind == "retire":
+            close_all(self.memory, step.out)
+        elif link.uid and record.get("uid") != link.uid:
+            code, source = (
+                ("recording_refused", "a recording")
+                if record.get("recording")
+                else ("cluster_mismatch", "another cluster")
+            )
+            self._complain(
+                step.out,
+                "rejected",
+                code,
+                f"{self.name} is the cluster with kube-system UID {link.uid}; {source} uses its name",
+                once=True,
+            )
+        elif epoch == link.epoch:
+            self._follow(record, step)
+        elif kind == "begin" and epoch not in self.staged:
+            self._begin(record)
+        elif epoch in self.staged:
+            self._stage(record, step)
+        else:
+            self._hear_rival(step.out)
+
+    def _complain(self, out: Output, kind: str, code: str, reason: str, once: bool = False) -> None:
+        key = f"{out.epoch} {code}"
+        last = self.link.complaints.get(key)
+        if last is None or not (once or 0 <= out.ts - last < COMPLAIN_EVERY):
+            _remember(self.link.complaints, key, out.ts)
+            out.emit(kind, reason=reason, **({"epoch": out.epoch} if kind == "relist" else {"code": code}))
+
+    def _hear_rival(self, out: Output) -> None:
+        if out.epoch not in self.link.rivals:
+            _remember(self.link.rivals, out.epoch, out.ts)
+        if not self.link.whole:
+            self._complain(out, "relist", "relist", "the engine holds no whole view of the cluster")
+        elif abs(out.ts - self.link.rivals.get(out.epoch, out.ts)) > TAKEOVER_AFTER:
+            self._complain(out, "relist", "relist", "the watcher that the engine followed is silent or cut off")
+
+    def _begin(self, record: Json) -> None:
+        if len(self.staged) >= _MOST_LISTINGS:
+            self._drop_listing(min(self.staged, key=lambda epoch: (self.link.listings[epoch].ts, epoch)))
+        config = LoggedConfig.model_validate(record["config"])
+        self.staged[record["epoch"]] = Tables(config.policy.expendable_cutoff)
+        self.link.listings[record["epoch"]] = Listing(record["seq"] + 1, record["ts"], record["config"])
+
+    def _drop_listing(self, epoch: str) -> None:
+        self.staged.pop(epoch, None)
+        self.link.listings.pop(epoch, None)
+
+    def _stage(self, record: Json, step: Step) -> None:
+        epoch, listing = record["epoch"], self.link.listings[record["epoch"]]
+        if record["seq"] > listing.next_seq:
+            self._drop_listing(epoch)
+            self._report_gap(step.out, listing.next_seq)
+        elif record["seq"] == listing.next_seq:
+            listing.next_seq, listing.ts = listing.next_seq + 1, record["ts"]
+            self.staged[epoch].apply(record.get("changes", ()))
+            if record["type"] == "end":
+                self._take_over(record, step)
+
+    def _take_over(self, record: Json, step: Step) -> None:
+        link, epoch = self.link, record["epoch"]
+        if link.recording or record.get("recording"):
+            # Nothing carries over into a recording, or out of one.
+            self.memory, link.config = Memory(), {}
+        self.tables, config = self.staged[epoch], link.listings[epoch].config
+        self._drop_listing(epoch)
+        link.uid, link.recording, link.version = (
+            record.get("uid"),
+            bool(record.get("recording")),
+            str(record.get("version", "")),
+        )
+        link.epoch, link.next_seq, link.ts = epoch, record["seq"] + 1, record["ts"]
+        link.whole, link.down, link.rivals = True, [] if link.recording else ["watches are starting"], {}
+        self._see_config(config, record.get("by"), step.out)
+        self.tables.changed_nodes |= self.memory.history.nodes.keys()
+        self.tables.changed_workloads |= self.memory.workloads.keys()
+        self.memory.changed = self.memory.urgent = True
+        self._fleet = None
+        self._take_news(step, watched=False)
+
+    def _report_gap(self, out: Output, expected: int) -> None:
+        reason = f"records {expected} to {out.seq - 1} of epoch {out.epoch} are missing"
+        out.emit("rejected", code="gap", reason=reason)
+        self._complain(out, "relist", "relist", reason)
+
+    def _follow(self, record: Json, step: Step) -> None:
+        link, memory = self.link, self.memory
+        if record["seq"] < link.next_seq:
+            step.is_repeat = True
+            return
+        if not link.whole:
+            self._hear_rival(step.out)
+            return
+        if record["seq"] > link.next_seq:
+            link.whole = False
+            self._report_gap(step.out, link.next_seq)
+            return
+        down, elapsed = [str(watch) for watch in record.get("down", ())], record["ts"] - link.ts
+        if not down and not link.down and elapsed > 0 and (elapsed <= LONGEST_STEP or link.recording):
+            memory.now += elapsed
+        link.next_seq, link.ts, link.down = link.next_seq + 1, record["ts"], down
+        if not down:
+            link.rivals = {}
+        if "config" in record:
+            self._see_config(record["config"], record.get("by"), step.out)
+        if record.get("changes") or "config" in record:
+            self.tables.apply(record.get("changes", ()))
+            memory.changed = True
+            self._take_news(step, watched=not link.recording)
+        step.round_due = not down and not record.get("more") and (self._is_round_due() or "last" in record)
+
+    def _take_news(self, step: Step, watched: bool) -> None:
+        tables, memory = self.tables, self.memory
+        if tables.changed_nodes or tables.templates_changed:
+            self._fleet = None
+            ledger.see_nodes(
+                memory.history, tables, self.config, tables.changed_nodes, Clock(memory.now, self.link.ts), watched
+            )
+        for name in tables.occupied_nodes:
+            memory.history.empty_since.pop(name, None)
+        memory.urgent |= tables.newly_refused or bool(tables.changed_workloads and self.config.policy.admission_checks)
+        step.workloads = tables.changed_workloads
+        tables.forget_news()
+
+    def _see_config(self, config: Json, by: str | None, out: Output) -> None:
+        if config == self.link.config:
+            return
+        changed = _changed_paths(self.link.config, config) if self.link.config else []
+        self.configure(config)
+        out.emit("config", revision=digest(config), changed=changed, by=by, config=config)
+
+    def configure(self, config: Json) -> None:
+        self.config, self.link.config = LoggedConfig.model_validate(config), config
+        if self.tables.expendable_cutoff != self.config.policy.expendable_cutoff:
+            old, self.tables = self.tables, Tables(self.config.policy.expendable_cutoff)
+            self.tables.apply(old.as_changes())
+        ledger.see_config(self.memory.history, self.config)
+        self.memory.changed = self.memory.urgent = True
+        self._fleet = None
+
+    def _see_result(self, result: Json, uid: str) -> None:
+        memory = self.memory
+        if uid != self.link.uid or result["pool"] is None or result["id"] in memory.results:
+            return
+        memory.results = [*memory.results[-63:], result["id"]]
+        issued = memory.issued.get(result["pool"])
+        latest = issued is not None and issued.id == result["decision"]
+        if issued and latest and result["code"] not in ledger.PASSING:
+            issued.awaits_result = False
+        ledger.see_result(memory.history, result, latest, memory.now)
+        memory.changed = memory.urgent = True
+        self._fleet = None if result["removed"] else self._fleet
+
+    def _is_round_due(self) -> bool:
+        """A costly round earns a rest as long as itself, or five times that if no pod was refused since."""
+        memory = self.memory
+        rested, cost = memory.now - memory.last_round, memory.last_work // 1000
+        if memory.urgent:
+            return cost < 50 or rested >= cost
+        return rested >= max(ROUND_EVERY, 5 * cost) and (memory.changed or memory.now >= memory.wake)
+
+    def fleet(self) -> Fleet:
+        if self._fleet is None or self.memory.now >= self._fleet.expires:
+            return Fleet(self.tables, self.config, self.memory.history, self.memory.now)
+        return self._fleet
+
+    def plan(self) -> Plan:
+        """What a round would find now. It changes nothing."""
+        memory = self.memory
+        return size_cluster(
+            self.tables, self.fleet(), self.config.policy, memory.history, Clock(memory.now, self.link.ts)
+        )
+
+    def size(self, step: Step) -> None:
+        """The second stage: a round of sizing, and its decisions."""
+        memory, history, policy = self.memory, self.memory.history, self.config.policy
+        clock = step.clock = Clock(memory.now, self.link.ts)
+        fleet = self.fleet()
+        learnt = fleet is not self._fleet and ledger.see_fleet(history, fleet, self.config, memory.now)
+        ledger.expire_asks(history, self.config, clock)
+        reopened = reopen_unanswered(memory, clock)
+        plan = step.plan = size_cluster(self.tables, fleet, policy, history, clock)
+        forgot = ledger.see_plan(history, plan, self.config, memory.now)
+        self._fleet = None if learnt or forgot else fleet
+        emit_decisions(memory, self.link, plan, reopened, clock, step.out)
+        emit_admissions(memory, self.link, plan, policy, clock, step.out)
+        # After a purchase, the next round finds the pods waiting for it, and starts its timeout.
+        bought = not self.link.recording and any(p.stock.new and p.stock.pool.live for p in plan.pools.values())
+        memory.changed, memory.urgent = plan.unfinished or bought, False
+        memory.last_round, memory.last_work = memory.now, plan.board.work + 2 * len(self.tables.waiting)
+        memory.wake = min(clock.wake, fleet.expires)
+
+    def classify(self, step: Step) -> None:
+        """The third stage: diagnoses."""
+        if step.plan and step.clock:
+            most = NEVER if self.link.recording else MOST_DIAGNOSES
+            self.memory.changed |= not diagnose_pods(self.memory, self.tables, step.plan, step.clock, most, step.out)
+            self.memory.wake = min(self.memory.wake, step.clock.wake)
+        diagnose_workloads(self.memory, self.tables, step.workloads, step.out)
+
+    def trip(self, out: Output, error: Exception) -> None:
+        """A stage raised, so the tables may be half changed. Drop them, and hold until a new listing."""
+        detail = str(error.errors()[0]["loc"]) if isinstance(error, ValidationError) else str(error)[:200]
+        out.emit("rejected", code="engine_error", reason=f"{type(error).__name__}: {detail}")
+        self._drop_listing(out.epoch)
+        if out.epoch == self.link.epoch:
+            self.link.whole, self._fleet = False, None
+            self.tables = Tables(self.config.policy.expendable_cutoff)
+        # Listing again at once would only meet the same object.
+        _remember(self.link.complaints, f"{out.epoch} relist", out.ts)

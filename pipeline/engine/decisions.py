@@ -1,0 +1,60 @@
+"""Turns a plan into `decision` events, and what they ask for into upcoming nodes."""
+
+from pipeline.engine.memory import Issued, Link, Memory
+from pipeline.engine.output import Output
+from pipeline.model.base import plural
+from pipeline.model.slim import digest
+from pipeline.model.times import SECOND
+from pipeline.sizing.history import Ask, Clock
+from pipeline.sizing.outcome import Plan, PoolPlan
+
+REISSUE_AFTER = 30 * SECOND
+
+
+def reopen_unanswered(memory: Memory, clock: Clock) -> dict[str, int]:
+    """Forgets asks that got no result, so that the round decides afresh. Returns, by pool, when they were first made."""
+    reopened = {}
+    for name, issued in memory.issued.items():
+        past = memory.history.pools.get(name)
+        if past and issued.awaits_result and clock.passed(issued.at, REISSUE_AFTER):
+            reopened[name] = min((ask.at for ask in past.asks if not ask.confirmed), default=clock.now)
+            past.asks = [ask for ask in past.asks if ask.confirmed]
+    return reopened
+
+
+def _note_purchase(memory: Memory, plan: PoolPlan, asked_at: int) -> None:
+    past = memory.history.pools[plan.stock.pool.name]
+    past.asks.append(Ask(plan.stock.new, asked_at))
+    past.ask_code, past.grew_at, past.withdraw = plan.grow_code, memory.now, 0
+    for group in plan.groups:
+        if group.pods and any(v.name == "needs_node" and v.pool == plan.stock.pool.name for v, _ in group.verdicts):
+            past.purchases.setdefault(group.identity, memory.now)
+
+
+def emit_decisions(memory: Memory, link: Link, plan: Plan, reopened: dict[str, int], clock: Clock, out: Output) -> None:
+    memory.issued = {name: issued for name, issued in memory.issued.items() if name in plan.pools}
+    for name, pool_plan in plan.pools.items():
+        stock, past = pool_plan.stock, memory.history.pool(name)
+        acts = stock.pool.live and not link.recording
+        buys = acts and stock.new > 0
+        if buys:
+            _note_purchase(memory, pool_plan, reopened.get(name, clock.now))
+        entry = pool_plan.entry()
+        withdraw = past.withdraw if acts and not pool_plan.remove else 0
+        if withdraw and entry["action"] != "scale_up":
+            entry["action"], entry["code"] = "hold", "withdraw"
+            entry["reason"] = f"withdrawing {plural(withdraw, 'node')}: {past.backoff_reason}"
+        apply = acts and bool(pool_plan.remove or withdraw or not all(ask.confirmed for ask in past.asks))
+        key = [entry["action"], entry["target"], entry["code"], entry["remove"], entry["mode"], withdraw]
+        # So that a reader sees when the last node is Ready.
+        key.append(entry["upcoming"] > 0)
+        last = memory.issued.get(name)
+        if last is None or last.key != key or buys or name in reopened or (apply and not last.awaits_result):
+            size = entry["target"] - stock.pool.states["removed"]
+            event = out.order(
+                "decision", apply, link.uid, **entry,
+                provider_size=size, withdraw=withdraw, groups=pool_plan.group_entries(), config=digest(link.config),
+            )  # fmt: skip
+            last = memory.issued[name] = Issued(event["id"], key, clock.now, apply)
+        if last.awaits_result:
+            clock.passed(last.at, REISSUE_AFTER)

@@ -1,0 +1,81 @@
+"""Everything that the engine keeps for a cluster besides its tables."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.sizing.history import History
+
+
+@dataclass
+class Issued:
+    """The last decision for a pool."""
+
+    id: str
+    key: list[Any]
+    at: int
+    awaits_result: bool
+
+
+@dataclass(slots=True)
+class Told:
+    """The last diagnosis of a subject."""
+
+    uid: str
+    key: str
+    since: int | None  # when it began to wait; None if it does not
+    owner: str | None
+    code: str | None
+
+
+@dataclass
+class Answer:
+    """Our admission checks on one Workload's present reservation."""
+
+    reservation: str
+    since: int
+    state: str = "Pending"
+    at: int = 0
+
+
+@dataclass
+class Memory:
+    now: int = 0  # healthy watcher time so far
+    history: History = field(default_factory=History)
+    issued: dict[str, Issued] = field(default_factory=dict)
+    pods: dict[str, Told] = field(default_factory=dict)
+    workloads: dict[str, Told] = field(default_factory=dict)
+    answers: dict[str, Answer] = field(default_factory=dict)
+    results: list[str] = field(default_factory=list)  # the latest actuations' ids, to drop repeats
+
+    changed: bool = True  # since the last round
+    urgent: bool = True
+    last_round: int = 0
+    last_work: int = 0
+    wake: int = 0
+
+
+@dataclass
+class Listing:
+    """An epoch whose listing has not ended yet."""
+
+    next_seq: int
+    ts: int
+    config: dict[str, Any]
+
+
+@dataclass
+class Link:
+    """Which watcher the engine follows."""
+
+    uid: str | None = None
+    recording: bool = False
+    epoch: str = ""
+    next_seq: int = 0
+    ts: int = 0
+    whole: bool = False  # the tables hold a full listing and every change since
+    down: list[str] = field(default_factory=list)
+    version: str = ""
+    config: dict[str, Any] = field(default_factory=dict)
+    listings: dict[str, Listing] = field(default_factory=dict)
+    rivals: dict[str, int] = field(default_factory=dict)  # other epochs: first heard since ours last was
+    complaints: dict[str, int] = field(default_factory=dict)  # by epoch and code: when last made

@@ -1,0 +1,1 @@
+"""Answers, for people, why something is pending."""

@@ -1,0 +1,65 @@
+"""Keeps the per-cluster metrics in step with the engine."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from prometheus_client import Gauge
+
+from pipeline.diagnose.messages import classify_message
+from pipeline.engine.cluster import Step
+from pipeline.engine.shard import Shard
+from pipeline.model.times import SECOND
+from pipeline.telemetry import LAST_RECORD, PENDING, PENDING_CLASS, POOL_HELD, POOL_NODES
+
+Series = tuple[Gauge, tuple[str, ...]]
+
+
+class Gauges:
+    """A series goes when its pool, verdict or cluster does, so their number stays bounded."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, Counter[Series]] = {}
+
+    def see(self, step: Step, shard: Shard) -> None:
+        cluster = step.cluster
+        if cluster is None:
+            return
+        name = cluster.name
+        if name not in shard.clusters:
+            self.forget([name])
+            return
+        if name not in self._shown or cluster.can_decide:
+            self._shown.setdefault(name, Counter())
+            LAST_RECORD.labels(name).set(cluster.link.ts / SECOND)
+        if step.plan is None:
+            return
+        values: Counter[Series] = Counter()
+        for verdict, pods in step.plan.verdicts():
+            values[PENDING, (name, verdict.name)] += len(pods)
+        for (_, _, message, _), cohort in cluster.tables.cohorts.items():
+            for reason in classify_message(message or "").classes:
+                values[PENDING_CLASS, (name, reason)] += len(cohort)
+        for pool, plan in step.plan.pools.items():
+            for measure, nodes in (
+                ("current", len(plan.stock.pool.hosts)),
+                ("wanted", plan.wanted),
+                ("target", plan.target),
+            ):
+                values[POOL_NODES, (name, pool, measure)] = nodes
+            for limit in plan.held:
+                values[POOL_HELD, (name, pool, limit.code)] = 1
+        self._show(name, values)
+
+    def _show(self, name: str, values: Counter[Series]) -> None:
+        before, self._shown[name] = self._shown[name], values
+        for gauge, labels in before.keys() - values.keys():
+            gauge.remove(*labels)
+        for (gauge, labels), value in values.items():
+            if before.get((gauge, labels)) != value:
+                gauge.labels(*labels).set(value)
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in self._shown.keys() & set(names):
+            self._show(name, Counter())
+            del self._shown[name]
+            LAST_RECORD.remove(name)

@@ -1,0 +1,1 @@
+"""Wires the parts into processes: the embedded host and the roles on Kafka."""

@@ -1,0 +1,202 @@
+"""Checks a set-up without changing it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kafka import KafkaAdminClient
+
+from pipeline.actuate.actuator import make_provider
+from pipeline.actuate.scale import ScaleProvider
+from pipeline.hosts.service import Target, find_targets
+from pipeline.inputs.config_file import load_config
+from pipeline.model.base import Fault, plural, some
+from pipeline.model.config import ClusterConfig, LoggedConfig
+from pipeline.model.names import KUEUE_GROUP
+from pipeline.sizing.pools import pool_of
+from pipeline.telemetry import now_ms
+from pipeline.transport.access import Access
+from pipeline.transport.clients import kafka_errors
+from pipeline.transport.topics import RIGHTS, TOPICS
+from pipeline.watch.api import Api
+from pipeline.watch.kinds import api_version, kueue_paths, watched_paths
+
+
+class Finding(NamedTuple):
+    state: str  # ok, warn or FAIL
+    text: str
+    fix: str = ""
+
+
+class Right(NamedTuple):
+    verb: str
+    group: str
+    resource: str
+    namespace: str = ""
+    name: str = ""
+
+    def is_granted(self, api: Api) -> bool:
+        resource, _, subresource = self.resource.partition("/")
+        attributes = self._asdict() | {"resource": resource, "subresource": subresource}
+        review = api.call(
+            "POST",
+            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+            {"spec": {"resourceAttributes": attributes}},
+        )
+        return bool(review["status"]["allowed"])
+
+
+def _check_rights(api: Api, who: str, rights: list[Right]) -> Finding:
+    missing = [f"{r.verb} {r.resource}{f'.{r.group}' if r.group else ''}" for r in rights if not r.is_granted(api)]
+    if missing:
+        return Finding(
+            "FAIL", f"{who} may not {', '.join(missing)}", "add these to its role; the Helm chart's roles have them all"
+        )
+    return Finding("ok", f"{who} has the permissions it needs")
+
+
+def _check_watching(target: Target, config: ClusterConfig) -> Iterator[Finding]:
+    paths = watched_paths(target.api).values()
+    rights = [
+        Right(verb, api_version(path).rpartition("/")[0], path.rpartition("/")[2])
+        for path in paths
+        for verb in ("list", "watch")
+    ]
+    yield (finding := _check_rights(target.api, f"{target.name}: the watcher", rights))
+    if finding.state != "ok":
+        return
+    logged = LoggedConfig.model_validate(config.logged())
+    pools = {
+        node["metadata"]["name"]: pool_of(node["metadata"].get("labels") or {}, logged)
+        for node in target.api.items("/api/v1/nodes")
+    }
+    if unpooled := sorted(name for name, pool in pools.items() if not pool):
+        yield Finding(
+            "warn",
+            f"{target.name}: {plural(len(unpooled), 'node')} in no pool: {some(unpooled)}",
+            "if they belong to pools, set pool_label",
+        )
+    for name, pool in config.pools.items():
+        if (
+            name not in pools.values()
+            and not pool.template.allocatable
+            and pool.strategy == "pack"
+            and not pool.external
+        ):
+            yield Finding(
+                "warn",
+                f"{target.name}: pool {name} has no node and no template",
+                f"check its name, or set pools.{name}.template.allocatable",
+            )
+
+
+def _check_acting(target: Target, config: ClusterConfig, kubeconfig: str | None) -> Iterator[Finding]:
+    live = {name: pool.actuator for name, pool in config.pools.items() if pool.actuator}
+    rights = (
+        [Right(verb, "", "nodes") for verb in ("get", "list", "patch")]
+        + [Right("list", "", "pods"), Right("create", "", "events", "default")]
+        if live
+        else []
+    )
+    if config.policy.admission_checks:
+        rights += [Right("get", KUEUE_GROUP, "workloads"), Right("patch", KUEUE_GROUP, "workloads/status")]
+    for check in config.policy.admission_checks:
+        rights.append(Right("patch", KUEUE_GROUP, "admissionchecks/status", name=check))
+        collection = kueue_paths(target.api, {"check": "admissionchecks"}).get("check")
+        if not collection or not target.api.find(f"{collection}/{check}"):
+            yield Finding(
+                "FAIL",
+                f"{target.name}: AdmissionCheck {check} does not exist",
+                "create it, with controllerName fleetscale.io/capacity",
+            )
+    if not rights:
+        yield Finding("ok", f"{target.name}: every pool is in dry run")
+        return
+    yield _check_rights(target.api, f"{target.name}: the actuator", rights)
+    for name, actuator in live.items():
+        who = f"{target.name}: pool {name}"
+        try:
+            provider = make_provider(actuator, target.name, name, target.api, kubeconfig)
+            state = provider.state(now_ms())
+            if isinstance(provider, ScaleProvider):
+                yield _check_rights(
+                    provider.api, f"{who}: the actuator", [Right("patch", *target) for target in provider.patched()]
+                )
+        except Fault as error:
+            yield Finding("FAIL", f"{who}: {error}", f"correct pools.{name}.actuator, or its credentials")
+            continue
+        yield Finding("ok", f"{who}: its provider answers, with size {state.size}")
+        if state.no_removals and config.pools[name].scale_in:
+            yield Finding(
+                "warn", f"{who} cannot be scaled in now: {state.no_removals}", "if that is lasting, set scale_in: false"
+            )
+
+
+def _check_kafka(access: Access, role: str) -> Iterator[Finding]:
+    with kafka_errors(access):
+        admin = KafkaAdminClient(**access.client_settings())
+        try:
+            visible, brokers = set(admin.list_topics()), len(admin.describe_cluster()["brokers"])
+            wanted = {
+                access.topic(name) for name in (TOPICS if role == "all" else {*RIGHTS[role][0], *RIGHTS[role][1]})
+            }
+            topics = admin.describe_topics(sorted(wanted & visible)) if wanted & visible else []
+        finally:
+            admin.close()
+    yield Finding("ok", f"Kafka answers, with {plural(brokers, 'broker')}")
+    if missing := sorted(wanted - visible):
+        yield Finding(
+            "FAIL",
+            f"these topics are missing, or hidden by ACLs: {', '.join(missing)}",
+            "run fleetscale topics; with --print it lists them and the ACLs",
+        )
+    if thin := [t["name"] for t in topics if len(t["partitions"][0]["replica_nodes"]) < min(3, brokers)]:
+        yield Finding(
+            "warn",
+            f"fewer than {min(3, brokers)} replicas: {', '.join(thin)}",
+            "add replicas with kafka-reassign-partitions",
+        )
+
+
+def _guarded(findings: Iterator[Finding], fix: str, who: str = "") -> Iterator[Finding]:
+    try:
+        yield from findings
+    except Fault as error:
+        yield Finding("FAIL", f"{who}{error}", fix)
+
+
+def _check_cluster(target: Target, config: ClusterConfig, role: str, kubeconfig: str | None) -> Iterator[Finding]:
+    yield Finding("ok", f"{target.name}: reachable, with kube-system UID {target.api.cluster_uid()}")
+    if role != "actuate":
+        yield from _check_watching(target, config)
+    if role != "watch":
+        yield from _check_acting(target, config, kubeconfig)
+
+
+def _check_clusters(
+    role: str, config_path: str | None, kubeconfig: str | None, contexts: tuple[str, ...], cluster: str | None
+) -> Iterator[Finding]:
+    config = load_config(config_path)
+    yield Finding("ok", f"{config_path} is valid" if config_path else "no config given, so the defaults apply")
+    targets = find_targets(config, kubeconfig, contexts, cluster)
+    config.check_one_writer([target.name for target in targets])
+    for target in targets:
+        yield from _guarded(
+            _check_cluster(target, config.cluster(target.name), role, kubeconfig),
+            "check that kubectl get namespace kube-system works with this context",
+            f"{target.name}: ",
+        )
+
+
+def examine(
+    access: Access | None,
+    role: str,
+    config_path: str | None,
+    kubeconfig: str | None,
+    contexts: tuple[str, ...],
+    cluster: str | None,
+) -> Iterator[Finding]:
+    yield from _guarded(
+        _check_clusters(role, config_path, kubeconfig, contexts, cluster), "correct the file at that place"
+    )
+    if access:
+        yield from _guarded(_check_kafka(access, role), "correct --kafka and the --kafka-* flags")

@@ -1,0 +1,1 @@
+"""Reads users' files: configs, snapshots and recordings."""

@@ -1,0 +1,175 @@
+"""The config's keys, and the part of it that goes into a cluster's log."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+
+from pipeline.model.base import Json
+from pipeline.model.quantity import parse_nanos
+from pipeline.model.times import MINUTE, SECOND, parse_duration
+
+MAX_NODES = 1_000_000
+
+
+def _checked_quantity(text: str) -> str:
+    parse_nanos(text)
+    return text
+
+
+def _checked_url(url: str) -> str:
+    if not re.match(
+        r"https://[^/]|http://(localhost|127\.0\.0\.1|\[::1\]|[\w.-]+\.svc(\.cluster\.local)?)(:\d+)?(/|$)", url
+    ):
+        raise ValueError("use an https:// address; http:// is only for loopback and *.svc")
+    return url
+
+
+Duration = Annotated[
+    int,
+    BeforeValidator(lambda v: parse_duration(str(v))),
+    PlainSerializer(lambda ms: f"{ms / SECOND:.3f}".rstrip("0").rstrip(".") + "s"),
+]
+Quantity = Annotated[str, AfterValidator(_checked_quantity)]
+Count = Annotated[int, Field(ge=0, le=MAX_NODES)]
+Name = Annotated[str, Field(min_length=1)]
+Url = Annotated[str, AfterValidator(_checked_url)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return {} if data is None else data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class Policy(Section):
+    expendable_cutoff: Annotated[int, Field(ge=-(2**31), le=2**31)] = -10
+    max_nodes_per_scale_up: Annotated[Count, Field(ge=1)] = 1000
+    max_nodes_total: Count | None = None
+    settle: Duration = 5 * SECOND
+    provision_timeout: Annotated[Duration, Field(gt=0)] = 15 * MINUTE
+    idle_after: Duration = 10 * MINUTE
+    startup_taints: list[Name] = []
+    admission_checks: list[Name] = []
+    outage_percent: Annotated[int, Field(ge=0, le=100)] = 45
+    outage_nodes: Count = 3
+
+
+class TaintConfig(Section):
+    key: Name
+    value: str = ""
+    effect: Literal["NoSchedule", "NoExecute", "PreferNoSchedule"]
+
+
+class Template(Section):
+    allocatable: dict[str, Quantity] = {}
+    labels: dict[str, str] = {}
+    taints: list[TaintConfig] = []
+
+    @model_validator(mode="after")
+    def _is_plausible(self) -> Self:
+        if "gpu" in self.allocatable:
+            raise ValueError("allocatable names devices in full, as in nvidia.com/gpu")
+        if 0 < parse_nanos(self.allocatable.get("memory", "0")) < parse_nanos("4Ki"):
+            raise ValueError(f"memory: {self.allocatable['memory']} is in bytes; add a unit, as in 16Gi")
+        return self
+
+
+class ScaleActuator(Section):
+    type: Literal["scale"]
+    api_version: Name
+    kind: Name
+    name: Name
+    namespace: str | None = None
+    context: str | None = None
+    kubeconfig: str | None = None
+
+
+class AsgActuator(Section):
+    type: Literal["aws-asg"]
+    name: str | None = None
+    eks_cluster: str | None = None
+    nodegroup: str | None = None
+    region: str | None = None
+    role_arn: str | None = None
+    endpoint_url: Url | None = None
+
+    @model_validator(mode="after")
+    def _names_one_group(self) -> Self:
+        if (bool(self.name), bool(self.eks_cluster), bool(self.nodegroup)) not in (
+            (True, False, False),
+            (False, True, True),
+        ):
+            raise ValueError("give either name, or both eks_cluster and nodegroup")
+        return self
+
+
+class WebhookActuator(Section):
+    type: Literal["webhook"]
+    url: Url
+    secret_env: str | None = None
+    secret_file: str | None = None
+    ca_file: str | None = None
+    timeout: Annotated[Duration, Field(gt=0)] = 10 * SECOND
+
+    @model_validator(mode="after")
+    def _has_one_secret(self) -> Self:
+        if bool(self.secret_env) == bool(self.secret_file):
+            raise ValueError("give one of secret_env and secret_file: requests are signed with it")
+        return self
+
+
+Actuator = ScaleActuator | AsgActuator | WebhookActuator
+
+
+class PoolRules(Section):
+    min: Count = 0
+    max: Count | None = None
+    priority: Annotated[int, Field(ge=-(2**31), le=2**31)] = 0
+    price: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    scale_in: bool = True
+    external: bool | None = None
+    zones: list[Name] = []
+    template: Template = Field(default_factory=Template)
+    strategy: Literal["pack", "count"] = "pack"
+    pods_per_node: Annotated[Count, Field(ge=1)] = 8
+
+    @property
+    def limit(self) -> int | None:
+        return max(10, self.min) if self.max is None and self.strategy == "count" else self.max
+
+
+class PoolConfig(PoolRules):
+    actuator: Annotated[Actuator, Field(discriminator="type")] | None = None
+
+
+class LoggedPool(PoolRules):
+    live: bool = False
+    paused: bool = False
+
+
+class LoggedConfig(Section):
+    """All that the engine knows of the config: no addresses and no secrets."""
+
+    pool_label: str | None = None
+    policy: Policy = Field(default_factory=Policy)
+    pools: dict[str, LoggedPool] = {}
+
+
+class ClusterConfig(Section):
+    context: str | None = None
+    pool_label: str | None = None
+    policy: Policy = Field(default_factory=Policy)
+    pools: dict[str, PoolConfig] = {}
+
+    def logged(self) -> Json:
+        pools = {
+            name: pool.model_dump(exclude={"actuator"}) | {"live": pool.actuator is not None, "paused": False}
+            for name, pool in self.pools.items()
+        }
+        return {"pool_label": self.pool_label, "policy": self.policy.model_dump(), "pools": pools}

@@ -1,0 +1,196 @@
+"""The output events. Their JSON Schemas and Parquet columns are generated from these types."""
+
+from typing import Annotated, Any, Literal
+
+import orjson
+from typing_extensions import TypedDict
+
+SCHEMA_VERSION = 1
+
+Time = Annotated[str, "date-time"]
+Action = Literal["scale_up", "scale_down", "hold", "none"]
+VerdictName = Literal[
+    "gated", "not_tried", "expendable", "waiting_for_preemption", "unknown", "fits_existing", "waiting_for_node",
+    "needs_node", "limited", "external", "unfixable",
+]  # fmt: skip
+
+Reason = TypedDict(
+    "Reason",
+    {
+        "class": str,
+        "node_count": int | None,
+        "resource": str | None,
+        "taint_key": str | None,
+        "taint_value": str | None,
+        "raw": str,
+    },
+)
+
+
+class Cause(TypedDict):
+    """Why a Workload waits."""
+
+    code: str
+    resource: str | None
+    flavor: str | None
+    queue: str | None
+    amount: str | None
+    check: str | None
+    reason: str
+
+
+class Hold(TypedDict):
+    """The guard or limit that keeps a pool from growing, and the pods that wait on it."""
+
+    code: str
+    reason: str
+    pods: int
+    owners: list[str]
+
+
+class GroupEntry(TypedDict):
+    """Pods that the scheduler cannot tell apart."""
+
+    owner: str
+    verdict: VerdictName
+    count: int
+    requests: dict[str, int]
+    pods: list[str]
+
+
+class PoolEntry(TypedDict):
+    pool: str
+    action: Action
+    current: int
+    wanted: int
+    target: int
+    ready: int
+    upcoming: int
+    remove: list[str]
+    idle: list[str]
+    hold: Hold | None
+    code: str
+    reason: str
+    mode: Literal["live", "dry_run", "paused", "external"]
+
+
+class Envelope(TypedDict):
+    schema: int
+    id: str
+    cluster: str
+    ts: Time
+
+
+class Position(TypedDict):
+    """Where in the cluster's log an event came from."""
+
+    epoch: str
+    seq: int
+
+
+class Order(TypedDict):
+    """Fields of events that an actuator may act on."""
+
+    apply: bool
+    cluster_uid: str | None
+    position: Position
+
+
+class Decision(Envelope, PoolEntry, Order):
+    kind: Literal["decision"]
+    provider_size: int
+    withdraw: int
+    groups: list[GroupEntry]
+    config: str
+
+
+class Diagnosis(Envelope):
+    kind: Literal["diagnosis"]
+    subject: str
+    namespace: str
+    uid: str
+    owner: str | None
+    source: Literal["scheduler", "kueue"]
+    pending: bool
+    since: Time | None
+    waited_seconds: float | None
+    ended: Literal["bound", "admitted", "finished", "deleted", "retired"] | None
+    code: str | None
+    reason: str | None
+    verdict: VerdictName | None
+    pool: str | None
+    total_nodes: int | None
+    reasons: list[Reason]
+    queue: str | None
+    cause: Cause | None
+    workload: dict[str, Any] | None
+
+
+class Actuation(Envelope):
+    kind: Literal["actuation"]
+    decision: str
+    pool: str | None
+    action: Literal["scale_up", "scale_down", "withdraw", "admission"]
+    outcome: Literal["applied", "skipped", "failed"]
+    code: str
+    reason: str
+    before: int | None
+    after: int | None
+    removed: list[str]
+
+
+class Admission(Envelope, Order):
+    kind: Literal["admission"]
+    subject: str
+    uid: str
+    check: str
+    reserved_at: str | None
+    state: Literal["Ready", "Retry", "Rejected"]
+    retry_after_seconds: int | None
+    code: str
+    reason: str
+
+
+class ConfigChange(Envelope):
+    kind: Literal["config"]
+    revision: str
+    changed: list[str]
+    by: str | None
+    config: dict[str, Any]
+
+
+class Rejected(Envelope):
+    kind: Literal["rejected"]
+    code: str
+    reason: str
+
+
+class Relist(Envelope):
+    kind: Literal["relist"]
+    epoch: str
+    reason: str
+
+
+EVENT_TYPES: dict[str, type] = {
+    "decision": Decision,
+    "diagnosis": Diagnosis,
+    "actuation": Actuation,
+    "admission": Admission,
+    "config": ConfigChange,
+    "rejected": Rejected,
+    "relist": Relist,
+}
+TOPIC_OF = {
+    "decision": "decisions",
+    "admission": "decisions",
+    "config": "decisions",
+    "diagnosis": "diagnoses",
+    "actuation": "actuations",
+    "rejected": "rejected",
+    "relist": "control",
+}
+
+
+def event_bytes(event: dict[str, Any]) -> bytes:
+    """The one serialisation of an event; a replay compares these bytes."""
+    return orjson.dumps(event, option=orjson.OPT_SORT_KEYS)

@@ -1,0 +1,28 @@
+"""Label, taint and annotation keys with a fixed meaning."""
+
+HOSTNAME = "kubernetes.io/hostname"
+ZONE = "topology.kubernetes.io/zone"
+LEGACY_ZONE = "failure-domain.beta.kubernetes.io/zone"
+INSTANCE_TYPE = "node.kubernetes.io/instance-type"
+# Stands for `matchFields` on a node's name. No real label key has a space.
+NODE_NAME = "node name"
+
+KARPENTER_POOL = "karpenter.sh/nodepool"
+POOL_LABELS = (
+    "eks.amazonaws.com/nodegroup",
+    "alpha.eksctl.io/nodegroup-name",
+    "cloud.google.com/gke-nodepool",
+    "kubernetes.azure.com/agentpool",
+    "agentpool",
+    KARPENTER_POOL,
+    "kops.k8s.io/instancegroup",
+)
+
+REMOVAL = "fleetscale.io/removing"  # our taint, a label to find it by, and the annotation that records the intent
+NOT_READY = "node.kubernetes.io/not-ready"
+
+KUEUE_GROUP = "kueue.x-k8s.io"
+KUEUE_VERSIONS = (f"{KUEUE_GROUP}/v1beta2", f"{KUEUE_GROUP}/v1beta1")
+KUEUE_WORKLOAD = f"{KUEUE_GROUP}/workload"
+KUEUE_POD_SET = f"{KUEUE_GROUP}/podset"
+KUEUE_GATED_BY = f"{KUEUE_GROUP}/admission-gated-by"

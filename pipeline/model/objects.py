@@ -1,0 +1,189 @@
+"""Slim pods and nodes as the engine holds them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import orjson
+
+from pipeline.model.base import Json
+from pipeline.model.names import HOSTNAME, LEGACY_ZONE, NODE_NAME, ZONE
+from pipeline.model.selectors import Labels, Requirement, Selector, Taint, Toleration, read_selector, selects
+
+Alternatives = tuple[Selector, ...]
+
+
+def read_alternatives(terms: list[list[Json]]) -> Alternatives:
+    return tuple(map(read_selector, terms))
+
+
+class NodeRule(NamedTuple):
+    """What a pod asks of a node's labels and taints."""
+
+    selector: Selector = ()
+    choices: tuple[Alternatives, ...] = ()  # node affinity, and each volume's
+    tolerations: tuple[Toleration, ...] = ()
+
+    def unmet(self, labels: Labels, taints: tuple[Taint, ...]) -> Iterator[Requirement | Alternatives | Taint]:
+        yield from (r for r in self.selector if not r.accepts(labels.get(r.key)))
+        yield from (terms for terms in self.choices if not any(selects(term, labels) for term in terms))
+        yield from (taint for taint in taints if not any(t.tolerates(taint) for t in self.tolerations))
+
+    def admits(self, labels: Labels, taints: tuple[Taint, ...]) -> bool:
+        return next(self.unmet(labels, taints), None) is None
+
+    def requirements(self) -> Iterator[Requirement]:
+        yield from self.selector
+        yield from (r for terms in self.choices for term in terms for r in term)
+
+
+class PodTerm(NamedTuple):
+    topology_key: str
+    selector: Selector | None
+    namespaces: tuple[str, ...]
+    namespace_selector: Selector | None
+
+    def matches(self, shape: "Shape", namespaces: Mapping[str, Json]) -> bool:
+        if shape.namespace not in self.namespaces:
+            known = namespaces.get(shape.namespace)
+            labels = {"kubernetes.io/metadata.name": shape.namespace} | (known["labels"] if known else {})
+            if not selects(self.namespace_selector, labels):
+                return False
+        return selects(self.selector, shape.labels)
+
+    def __str__(self) -> str:
+        pods = ",".join(map(str, self.selector or ())) or "any pod"
+        return f"{pods} per {'node' if self.topology_key == HOSTNAME else self.topology_key}"
+
+
+class Spread(NamedTuple):
+    term: PodTerm
+    max_skew: int
+    min_domains: int
+    honours_affinity: bool
+    honours_taints: bool
+
+
+class Port(NamedTuple):
+    protocol: str
+    port: int
+    ip: str
+
+    def clashes(self, other: "Port") -> bool:
+        return self[:2] == other[:2] and (self.ip == other.ip or "0.0.0.0" in (self.ip, other.ip))
+
+    def __str__(self) -> str:
+        return f"{self.port}/{self.protocol}"
+
+
+def _read_term(term: Json) -> PodTerm:
+    selector, namespace_selector = (
+        None if term[field] is None else read_selector(term[field]) for field in ("selector", "namespace_selector")
+    )
+    return PodTerm(term["topology_key"], selector, tuple(term["namespaces"]), namespace_selector)
+
+
+class Rules:
+    """A shape's scheduling fields, shared by all the shapes that have the same ones."""
+
+    def __init__(self, source: bytes) -> None:
+        rules = orjson.loads(source)
+        self.source = source
+        self.node = NodeRule(
+            read_selector(rules.get("node_selector", ())),
+            (read_alternatives(rules["node_affinity"]),) if "node_affinity" in rules else (),
+            tuple(Toleration(**toleration) for toleration in rules.get("tolerations", ())),
+        )
+        self.ports = tuple(Port(**port) for port in rules.get("ports", ()))
+        self.affinity = tuple(map(_read_term, rules.get("affinity", ())))
+        self.anti_affinity = tuple(dict.fromkeys(map(_read_term, rules.get("anti_affinity", ()))))
+        self.spread = tuple(Spread(**rule | {"term": _read_term(rule["term"])}) for rule in rules.get("spread", ()))
+        self.priority: int | None = rules.get("priority")
+        self.never_preempts: bool = rules.get("never_preempts", False)
+        self.dra: bool = rules.get("dra", False)
+
+    def is_expendable(self, cutoff: int) -> bool:
+        return self.priority is not None and self.priority < cutoff and not self.never_preempts
+
+
+_shared_rules = lru_cache(maxsize=8192)(Rules)
+
+
+class Shape:
+    """What replicas share, and where the pods that have it run."""
+
+    __slots__ = (
+        "broken", "busy", "claims", "id", "labels", "leaving", "namespace", "nodes", "owner", "pods", "protected",
+        "requests", "role", "rules", "workload",
+    )  # fmt: skip
+
+    def __init__(self, slim: Json) -> None:
+        self.id: str = slim.get("key", "")
+        self.namespace: str = slim["namespace"]
+        self.labels: dict[str, str] = slim.get("labels", {})
+        self.owner: Json | None = slim.get("owner")
+        self.role: str = slim.get("role", "")
+        self.workload: str = slim.get("workload", "")
+        self.protected: bool = slim.get("protected", False)
+        self.claims = tuple(slim.get("claims", ()))
+        self.broken: str = slim.get("broken", "")
+        self.requests = tuple((name, int(amount)) for name, amount in sorted(slim["requests"].items()))
+        self.rules = _shared_rules(orjson.dumps(slim.get("rules", {}), option=orjson.OPT_SORT_KEYS))
+        self.busy = False  # whether such a pod keeps its node from being idle
+        self.pods = 0
+        self.nodes: dict[str, int] = {}  # node -> pods there that hold resources
+        self.leaving: dict[str, int] = {}  # those of them that are being deleted
+
+    def slim(self) -> Json:
+        fields = ("labels", "owner", "role", "workload", "protected", "claims", "broken")
+        return {field: value for field in fields if (value := getattr(self, field))} | {
+            "namespace": self.namespace,
+            "requests": dict(self.requests),
+            "rules": orjson.loads(self.rules.source),
+        }
+
+    @property
+    def owner_name(self) -> str | None:
+        return (self.owner and f"{self.owner['kind'].lower()}/{self.namespace}/{self.owner['name']}") or None
+
+
+class WaitingPod(NamedTuple):
+    """An unbound pod. The field order sorts the oldest first."""
+
+    created: int
+    key: str
+    uid: str
+    shape: Shape
+    gates: tuple[str, ...]
+    message: str | None  # None until the scheduler has refused it
+    nominated: str
+
+
+@dataclass(slots=True)
+class Node:
+    name: str
+    uid: str
+    created: int
+    labels: dict[str, str]
+    taints: tuple[Taint, ...]
+    allocatable: dict[str, int]
+    ready: str
+    ready_changed: int
+    cordoned: bool
+    protected: bool
+
+    @classmethod
+    def read(cls, slim: Json) -> "Node":
+        fields = {name: value for name, value in slim.items() if name not in ("kind", "key")}
+        fields["labels"] = slim["labels"] | {NODE_NAME: slim["key"]}
+        fields["taints"] = tuple(Taint(**taint) for taint in slim["taints"])
+        return cls(slim["key"], **fields)
+
+    def slim(self) -> Json:
+        fields = {name: getattr(self, name) for name in self.__slots__ if name != "name"}
+        return fields | {"kind": "Node", "key": self.name, "taints": [taint._asdict() for taint in self.taints]}
+
+    @property
+    def zone(self) -> str:
+        return self.labels.get(ZONE) or self.labels.get(LEGACY_ZONE, "")

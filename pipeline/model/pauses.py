@@ -1,0 +1,52 @@
+"""Which pools may not be acted on for now."""
+
+from typing import NamedTuple
+
+from pipeline.model.base import Json
+
+EVERY = "*"
+
+
+class Switch(NamedTuple):
+    """A pause or a resume, of the fleet, a cluster or a pool."""
+
+    cluster: str
+    pool: str
+    paused: bool
+    ts: int
+    until: int | None
+    by: str
+
+    @property
+    def key(self) -> str:
+        return f"pause {self.cluster} {self.pool}"
+
+    def as_json(self) -> Json:
+        return {"schema": 1, "kind": "pause", **self._asdict()}
+
+    @classmethod
+    def read(cls, entry: Json) -> "Switch":
+        until = entry["until"] and int(entry["until"])
+        return cls(
+            str(entry["cluster"]), str(entry["pool"]), bool(entry["paused"]), int(entry["ts"]), until, str(entry["by"])
+        )
+
+
+class Pauses:
+    def __init__(self) -> None:
+        self._switches: dict[str, Switch] = {}
+
+    def add(self, switch: Switch) -> None:
+        # A new dict, because other threads read this one. Its order is that of arrival, not of people's clocks.
+        self._switches = {key: old for key, old in self._switches.items() if key != switch.key} | {switch.key: switch}
+
+    def deciding(self, cluster: str, pool: str, now: int) -> Switch | None:
+        """The last switch that covers the pool and has not run out."""
+        for switch in reversed(self._switches.values()):
+            if switch.cluster in (EVERY, cluster) and switch.pool in (EVERY, pool) and now < (switch.until or now + 1):
+                return switch
+        return None
+
+    def is_paused(self, cluster: str, pool: str, now: int) -> bool:
+        switch = self.deciding(cluster, pool, now)
+        return switch is not None and switch.paused

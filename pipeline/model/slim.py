@@ -1,0 +1,161 @@
+"""Turns one cluster's API objects into the slim changes of its log."""
+
+from hashlib import blake2b
+from typing import Any
+
+import orjson
+
+from pipeline.model.base import MALFORMED, Json, describe_malformed
+from pipeline.model.names import KUEUE_VERSIONS
+from pipeline.model.requests import container_statuses, resize_is_infeasible
+from pipeline.model.slim_objects import MAX_MESSAGE_CHARS, SLIMMERS, condition_of, time_of
+from pipeline.model.slim_shape import SHAPE_ANNOTATIONS, claim_names, compact, slim_shape, text
+
+_NAMESPACED = {"Pod", "DaemonSet", "PersistentVolumeClaim", "Workload"}
+_API_VERSIONS = {
+    "DaemonSet": ("apps/v1",),
+    "StorageClass": ("storage.k8s.io/v1",),
+    "Workload": KUEUE_VERSIONS,
+    "ResourceFlavor": KUEUE_VERSIONS,
+}
+_SHAPE_FIELDS = (
+    "affinity", "nodeSelector", "tolerations", "topologySpreadConstraints", "priority", "preemptionPolicy",
+    "hostNetwork", "overhead", "resources", "resourceClaims",
+)  # fmt: skip
+_MAX_CACHED_SHAPES = 50_000
+
+
+def digest(value: Any) -> str:
+    return blake2b(orjson.dumps(value, option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
+
+
+def is_used(obj: Json) -> bool:
+    """Other API groups reuse these kind names, so the group counts too."""
+    kind = obj["kind"]
+    versions = _API_VERSIONS.get(kind, ("v1",))
+    return (kind == "Pod" or kind in SLIMMERS) and obj.get("apiVersion", versions[0]) in versions
+
+
+def key_of(kind: str, metadata: Json) -> str:
+    if kind in _NAMESPACED:
+        return f"{metadata.get('namespace') or 'default'}/{metadata['name']}"
+    return text(metadata["name"])
+
+
+def is_urgent(change: Json) -> bool:
+    """News that should reach a sizing round at once: the scheduler has refused a pod."""
+    return "message" in change
+
+
+def _shape_inputs(metadata: Json, spec: Json, status: Json) -> bytes:
+    """Everything that `slim_shape` reads, in a form far cheaper to make than the shape."""
+    annotations = metadata.get("annotations")
+    containers = [*spec["containers"], None, *(spec.get("initContainers") or ())]
+    return orjson.dumps(
+        (
+            metadata.get("namespace"),
+            metadata.get("labels"),
+            metadata.get("ownerReferences"),
+            annotations and list(map(annotations.get, SHAPE_ANNOTATIONS)),
+            list(map(spec.get, _SHAPE_FIELDS)),
+            claim_names(metadata, spec),
+            [c and (c.get("name"), c.get("resources"), c.get("ports"), c.get("restartPolicy")) for c in containers],
+            [(s.get("name"), s.get("resources"), s.get("allocatedResources")) for s in container_statuses(status)],
+            resize_is_infeasible(status),
+        ),
+        option=orjson.OPT_NON_STR_KEYS,
+    )
+
+
+def _waiting_fields(pod: Json) -> Json:
+    fields = compact(
+        {
+            "created": time_of(pod["metadata"], "creationTimestamp"),
+            "gates": [text(gate["name"]) for gate in pod["spec"].get("schedulingGates") or ()],
+            "nominated": text((pod.get("status") or {}).get("nominatedNodeName")),
+        }
+    )
+    scheduled = condition_of(pod, "PodScheduled")
+    if scheduled.get("reason") == "Unschedulable" and scheduled.get("status") in ("False", False):
+        fields["message"] = text(scheduled.get("message"))[:MAX_MESSAGE_CHARS]
+    return fields
+
+
+class Slimmer:
+    """Drops updates that change nothing slim, and sends each pod shape once, while pods have it."""
+
+    def __init__(self) -> None:
+        self._sent: dict[str, dict[str, Json]] = {kind: {} for kind in ("Pod", *SLIMMERS)}
+        self._shape_ids: dict[bytes, str] = {}
+        self._shape_users: dict[str, int] = {}
+
+    def put(self, kind: str, obj: Json) -> list[Json]:
+        """Raises one of `MALFORMED`, and changes nothing, if the object cannot be read."""
+        key = key_of(kind, obj["metadata"])
+        changes: list[Json] = []
+        change = self._pod(key, obj, changes) if kind == "Pod" else {"kind": kind, "key": key, **SLIMMERS[kind](obj)}
+        sent = self._sent[kind]
+        before = sent.get(key)
+        if change == before:
+            return changes
+        sent[key] = change
+        changes.append(change)
+        if kind == "Pod":
+            self._shape_users[change["shape"]] += 1
+            if before:
+                self._release(before["shape"], changes)
+        return changes
+
+    def delete(self, kind: str, obj: Json) -> list[Json]:
+        key = key_of(kind, obj["metadata"])
+        before = self._sent[kind].pop(key, None)
+        if before is None:
+            return []
+        changes = [{"kind": kind, "key": key, "gone": True}]
+        if kind == "Pod":
+            self._release(before["shape"], changes)
+        return changes
+
+    def _pod(self, key: str, pod: Json, changes: list[Json]) -> Json:
+        metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
+        change = {"kind": "Pod", "key": key, "uid": str(metadata.get("uid", ""))}
+        if node := spec.get("nodeName"):
+            change["node"] = str(node)
+        if status.get("phase") in ("Succeeded", "Failed"):
+            change["state"] = "finished"
+        elif metadata.get("deletionTimestamp"):
+            change["state"] = "deleting"
+        elif not node:
+            change |= _waiting_fields(pod)
+        inputs = blake2b(_shape_inputs(metadata, spec, status), digest_size=16).digest()
+        shape_id = self._shape_ids.get(inputs, "")
+        if shape_id not in self._shape_users:
+            shape_id = self._send_shape(metadata, spec, status, changes)
+            if len(self._shape_ids) >= _MAX_CACHED_SHAPES:
+                self._shape_ids.clear()
+            self._shape_ids[inputs] = shape_id
+        change["shape"] = shape_id
+        return change
+
+    def _send_shape(self, metadata: Json, spec: Json, status: Json, changes: list[Json]) -> str:
+        try:
+            shape = slim_shape(metadata, spec, status)
+        except MALFORMED as error:
+            if spec.get("nodeName"):
+                raise  # Its node would look emptier than it is.
+            shape = {
+                "namespace": text(metadata.get("namespace")),
+                "requests": {"pods": 1},
+                "broken": describe_malformed(error),
+            }
+        shape_id = digest(shape)
+        if shape_id not in self._shape_users:
+            self._shape_users[shape_id] = 0
+            changes.append({"kind": "Shape", "key": shape_id, **shape})
+        return shape_id
+
+    def _release(self, shape_id: str, changes: list[Json]) -> None:
+        self._shape_users[shape_id] -= 1
+        if not self._shape_users[shape_id]:
+            del self._shape_users[shape_id]
+            changes.append({"kind": "Shape", "key": shape_id, "gone": True})

@@ -1,0 +1,160 @@
+"""Reduces each kind of object, pods apart, to the fields that sizing and diagnosis read."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pipeline.model.base import MALFORMED, Json
+from pipeline.model.names import KUEUE_GATED_BY, LEGACY_ZONE, REMOVAL, ZONE
+from pipeline.model.quantity import parse_resources, to_amounts
+from pipeline.model.slim_shape import (
+    compact,
+    controller_of,
+    equalities,
+    expression,
+    is_protected,
+    node_terms,
+    slim_tolerations,
+    template_shape,
+    text,
+    text_map,
+)
+from pipeline.model.times import parse_time
+
+MAX_MESSAGE_CHARS = 32_768
+
+
+def time_of(holder: Json, field: str) -> int:
+    return parse_time(holder[field]) if holder.get(field) else 0
+
+
+def condition_of(obj: Json, kind: str) -> Json:
+    conditions = (obj.get("status") or {}).get("conditions") or ()
+    return next((condition for condition in reversed(conditions) if condition.get("type") == kind), {})
+
+
+def _pick(holder: Json | None, *fields: str) -> Json:
+    return {field: holder[field] for field in fields if holder and field in holder}
+
+
+def _node(node: Json) -> Json:
+    metadata, spec = node["metadata"], node.get("spec") or {}
+    ready = condition_of(node, "Ready")
+    return {
+        "uid": text(metadata.get("uid")),
+        "created": time_of(metadata, "creationTimestamp"),
+        "labels": {key: value for key, value in text_map(metadata.get("labels")).items() if key != REMOVAL},
+        "taints": [
+            {field: text(taint.get(field)) for field in ("key", "value", "effect")}
+            for taint in spec.get("taints") or ()
+            if taint.get("effect") != "PreferNoSchedule"
+        ],
+        "allocatable": to_amounts(parse_resources((node.get("status") or {}).get("allocatable"))),
+        "ready": text(ready.get("status", "False")).capitalize(),
+        "ready_changed": time_of(ready, "lastTransitionTime"),
+        "cordoned": bool(spec.get("unschedulable") or metadata.get("deletionTimestamp")),
+        "protected": is_protected(metadata),
+    }
+
+
+def _daemon_set(daemon_set: Json) -> Json:
+    namespace = daemon_set["metadata"].get("namespace") or "default"
+    return {"shape": template_shape(daemon_set["spec"]["template"], namespace)}
+
+
+def _claim(claim: Json) -> Json:
+    spec = claim["spec"]
+    annotations = claim["metadata"].get("annotations") or {}
+    return {
+        "volume": text(spec.get("volumeName")),
+        "class": text(annotations.get("volume.beta.kubernetes.io/storage-class") or spec.get("storageClassName")),
+        "deleting": bool(claim["metadata"].get("deletionTimestamp")),
+    }
+
+
+def _volume(volume: Json) -> Json:
+    terms = node_terms((volume["spec"].get("nodeAffinity") or {}).get("required"))
+    labels = volume["metadata"].get("labels") or {}
+    if terms is None and (zones := labels.get(ZONE) or labels.get(LEGACY_ZONE)):
+        terms = [[expression(key, "In", zones.split("__"))] for key in (ZONE, LEGACY_ZONE)]
+    return {"terms": terms}
+
+
+def _storage_class(storage_class: Json) -> Json:
+    terms = [
+        [expression(entry["key"], "In", entry["values"]) for entry in term.get("matchLabelExpressions") or ()]
+        for term in storage_class.get("allowedTopologies") or ()
+    ]
+    return {"waits": storage_class.get("volumeBindingMode") == "WaitForFirstConsumer", "terms": terms or None}
+
+
+def _flavor(flavor: Json) -> Json:
+    spec = flavor.get("spec") or {}
+    return {
+        "node_selector": equalities(spec.get("nodeLabels")),
+        "tolerations": slim_tolerations(spec.get("tolerations")),
+    }
+
+
+def _pod_set(pod_set: Json, namespace: str) -> Json:
+    try:
+        shape = template_shape(pod_set["template"], namespace)
+    except MALFORMED:
+        shape = None  # Kueue stores templates that the API server would refuse as pods.
+    return {"name": text(pod_set.get("name") or "main"), "count": int(pod_set.get("count", 1)), "shape": shape}
+
+
+def _with_short_messages(entries: list[Json] | None, *fields: str) -> list[Json]:
+    return [
+        _pick(entry, *fields) | {"message": text(entry.get("message"))[:MAX_MESSAGE_CHARS]} for entry in entries or ()
+    ]
+
+
+def _workload(workload: Json) -> Json:
+    """`object` keeps Kueue's own field names, so one summary serves the log and `classify`."""
+    metadata, spec, status = workload["metadata"], workload.get("spec") or {}, workload.get("status") or {}
+    admission = status.get("admission") or {}
+    owners = metadata.get("ownerReferences") or ()
+    assignments = [
+        _pick(a, "name", "count", "flavors", "resourceUsage") for a in admission.get("podSetAssignments") or ()
+    ]
+    checks = ("name", "state", "lastTransitionTime", "requeueAfterSeconds", "retryCount")
+    conditions = ("type", "status", "reason", "observedGeneration", "lastTransitionTime")
+    return {
+        "uid": text(metadata.get("uid")),
+        "created": time_of(metadata, "creationTimestamp"),
+        "owner": controller_of(metadata),
+        "pod_sets": [
+            _pod_set(pod_set, metadata.get("namespace") or "default") for pod_set in spec.get("podSets") or ()
+        ],
+        "object": _pick(workload, "apiVersion", "kind")
+        | {
+            "metadata": _pick(metadata, "generation")
+            | {
+                "ownerReferences": [
+                    _pick(owner, "apiVersion", "kind", "name", "uid", "controller") for owner in owners
+                ],
+                "annotations": _pick(metadata.get("annotations"), KUEUE_GATED_BY),
+            },
+            "spec": _pick(spec, "active", "queueName", "priority", "preemptionGates"),
+            "status": _pick(status, "requeueState", "preemptionGates")
+            | compact(
+                {
+                    "conditions": _with_short_messages(status.get("conditions"), *conditions),
+                    "admissionChecks": _with_short_messages(status.get("admissionChecks"), *checks),
+                    "admission": admission and _pick(admission, "clusterQueue") | {"podSetAssignments": assignments},
+                }
+            ),
+        },
+    }
+
+
+SLIMMERS: dict[str, Callable[[Json], dict[str, Any]]] = {
+    "Node": _node,
+    "DaemonSet": _daemon_set,
+    "Namespace": lambda namespace: {"labels": text_map(namespace["metadata"].get("labels"))},
+    "PersistentVolumeClaim": _claim,
+    "PersistentVolume": _volume,
+    "StorageClass": _storage_class,
+    "ResourceFlavor": _flavor,
+    "Workload": _workload,
+}

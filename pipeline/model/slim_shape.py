@@ -1,0 +1,176 @@
+"""Reduces a pod or pod template to its shape: the fields that replicas share and sizing reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.model.base import Json
+from pipeline.model.names import KUEUE_WORKLOAD, NODE_NAME
+from pipeline.model.requests import host_ports, pod_requests
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_MIRROR = "kubernetes.io/config.mirror"
+_PROTECTING = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",
+}
+SHAPE_ANNOTATIONS = (_MIRROR, KUEUE_WORKLOAD, *_PROTECTING)
+
+
+def compact(fields: Json) -> Json:
+    """Leave out what is empty. Zero is a value."""
+    return {name: value for name, value in fields.items() if value or type(value) is int}
+
+
+def text(value: Any) -> str:
+    """YAML typed by hand leaves numbers and booleans where Kubernetes has strings."""
+    if isinstance(value, dict | list):
+        raise ValueError(f"expected text, found {str(value)[:60]}")
+    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+
+
+def text_map(mapping: Mapping[Any, Any] | None) -> dict[str, str]:
+    return {text(key): text(value) for key, value in (mapping or {}).items()}
+
+
+def is_protected(metadata: Json) -> bool:
+    annotations = metadata.get("annotations") or {}
+    return any(text(annotations.get(key)) == value for key, value in _PROTECTING.items())
+
+
+def expression(key: str, operator: str, values: list[Any] | None) -> Json:
+    return {"key": text(key), "operator": text(operator), "values": [text(value) for value in values or ()]}
+
+
+def equalities(labels: Mapping[Any, Any] | None) -> list[Json]:
+    return [expression(key, "In", [value]) for key, value in sorted(text_map(labels).items())]
+
+
+def _expressions(holder: Json) -> list[Json]:
+    return [expression(e["key"], e["operator"], e.get("values")) for e in holder.get("matchExpressions") or ()]
+
+
+def _label_selector(selector: Json | None) -> list[Json] | None:
+    return None if selector is None else equalities(selector.get("matchLabels")) + _expressions(selector)
+
+
+def node_terms(node_selector: Json | None) -> list[list[Json]] | None:
+    """Alternatives, of which a node must meet one. An empty term matches no node."""
+    if node_selector is None:
+        return None
+    terms = (
+        _expressions(term)
+        + [expression(NODE_NAME, f["operator"], f.get("values")) for f in term.get("matchFields") or ()]
+        for term in node_selector.get("nodeSelectorTerms") or ()
+    )
+    return [term for term in terms if term]
+
+
+def slim_tolerations(tolerations: list[Json] | None) -> list[Json]:
+    fields = ("key", "operator", "value", "effect")
+    return [compact({name: text(entry.get(name)) for name in fields}) for entry in tolerations or ()]
+
+
+def _pod_term(term: Json, namespace: str, labels: dict[str, str]) -> Json:
+    selector = _label_selector(term.get("labelSelector"))
+    for field, operator in (("matchLabelKeys", "In"), ("mismatchLabelKeys", "NotIn")):
+        for key in term.get(field) or ():
+            # Newer API servers have merged these in already.
+            if (
+                selector is not None
+                and key in labels
+                and (own := expression(key, operator, [labels[key]])) not in selector
+            ):
+                selector.append(own)
+    namespace_selector = _label_selector(term.get("namespaceSelector"))
+    namespaces = sorted(map(text, term.get("namespaces") or ()))
+    return {
+        "topology_key": text(term["topologyKey"]),
+        "selector": selector,
+        "namespaces": namespaces or ([namespace] if namespace_selector is None else []),
+        "namespace_selector": namespace_selector,
+    }
+
+
+def _rules(spec: Json, namespace: str, labels: dict[str, str], daemon_pod: bool) -> Json:
+    affinity = spec.get("affinity") or {}
+
+    def required(kind: str) -> Any:
+        return (affinity.get(kind) or {}).get(_REQUIRED)
+
+    rules = compact(
+        {
+            "node_selector": equalities(spec.get("nodeSelector")),
+            "tolerations": slim_tolerations(spec.get("tolerations")),
+            "ports": host_ports(spec),
+            "affinity": [_pod_term(term, namespace, labels) for term in required("podAffinity") or ()],
+            "anti_affinity": [_pod_term(term, namespace, labels) for term in required("podAntiAffinity") or ()],
+            "spread": [
+                {
+                    "term": _pod_term(rule, namespace, labels),
+                    "max_skew": int(rule["maxSkew"]),
+                    "min_domains": int(rule.get("minDomains") or 1),
+                    "honours_affinity": rule.get("nodeAffinityPolicy") != "Ignore",
+                    "honours_taints": rule.get("nodeTaintsPolicy") == "Honor",
+                }
+                for rule in spec.get("topologySpreadConstraints") or ()
+                if rule.get("whenUnsatisfiable") != "ScheduleAnyway"
+            ],
+            "priority": None if spec.get("priority") is None else int(spec["priority"]),
+            "never_preempts": spec.get("preemptionPolicy") == "Never",
+            "dra": bool(spec.get("resourceClaims")),
+        }
+    )
+    # Each DaemonSet pod is pinned to its own node, which would give each a shape of its own.
+    if not daemon_pod and (terms := node_terms(required("nodeAffinity"))) is not None:
+        rules["node_affinity"] = terms
+    return rules
+
+
+def controller_of(metadata: Json) -> Json | None:
+    references = metadata.get("ownerReferences") or ()
+    reference = next((r for r in references if r.get("controller")), references[0] if references else None)
+    if reference is None:
+        return None
+    kind, name = text(reference["kind"]), text(reference["name"])
+    revision = (metadata.get("labels") or {}).get("pod-template-hash")
+    if kind == "ReplicaSet" and revision and name.endswith(f"-{revision}"):
+        kind, name = "Deployment", name.removesuffix(f"-{revision}")
+    return {"kind": kind, "name": name, "uid": text(reference.get("uid"))}
+
+
+def claim_names(metadata: Json, spec: Json) -> list[str]:
+    names = []
+    for volume in spec.get("volumes") or ():
+        if "persistentVolumeClaim" in volume:
+            names.append(text(volume["persistentVolumeClaim"]["claimName"]))
+        elif "ephemeral" in volume and "name" in metadata:
+            names.append(f"{metadata['name']}-{volume['name']}")
+    return names
+
+
+def slim_shape(metadata: Json, spec: Json, status: Json) -> Json:
+    namespace = text(metadata.get("namespace") or "default")
+    labels = text_map(metadata.get("labels"))
+    annotations = metadata.get("annotations") or {}
+    owner = controller_of(metadata)
+    owner_kind = owner and owner["kind"]
+    role = "mirror" if _MIRROR in annotations or owner_kind == "Node" else "daemon" if owner_kind == "DaemonSet" else ""
+    return compact(
+        {
+            "namespace": namespace,
+            "labels": labels,
+            "owner": owner,
+            "role": role,
+            "workload": text(annotations.get(KUEUE_WORKLOAD)),
+            "protected": is_protected(metadata),
+            "claims": claim_names(metadata, spec),
+            "requests": pod_requests(spec, status),
+            "rules": _rules(spec, namespace, labels, role == "daemon"),
+        }
+    )
+
+
+def template_shape(template: Json, namespace: str) -> Json:
+    metadata = {"namespace": namespace, "labels": (template.get("metadata") or {}).get("labels")}
+    return slim_shape(metadata, template["spec"], {})

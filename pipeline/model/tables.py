@@ -1,0 +1,192 @@
+"""One cluster's objects, with indexes that every change keeps up to date."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from pipeline.model.base import Json
+from pipeline.model.objects import Node, PodTerm, Port, Shape, WaitingPod
+from pipeline.model.selectors import LabelIndex
+from pipeline.model.slim_objects import SLIMMERS
+
+K = TypeVar("K")
+
+# uid, shape, node ("" if unbound) and state ("", "deleting" or "finished")
+PodRow = tuple[str, Shape, str, str]
+# Waiting pods that differ only in name and age: shape, gates, message, nominated node.
+Cohort = tuple[Shape, tuple[str, ...], str | None, str]
+
+# Index entries that are no labels. No real label key has a space.
+OWNER = "owner uid"
+WORKLOAD = "kueue workload"
+ROLE = "pod role"
+
+
+class Load:
+    """What runs on one node."""
+
+    __slots__ = ("busy", "shapes", "used")
+
+    def __init__(self) -> None:
+        self.used: dict[str, int] = {}
+        self.shapes: dict[Shape, int] = {}
+        self.busy = 0  # pods that keep the node from being idle
+
+
+def bump(counts: dict[K, int], key: K, step: int) -> None:
+    if total := counts.get(key, 0) + step:
+        counts[key] = total
+    else:
+        del counts[key]
+
+
+def _index_entries(shape: Shape) -> dict[str, str]:
+    extra = {OWNER: shape.owner and shape.owner["uid"], WORKLOAD: shape.workload, ROLE: shape.role}
+    return shape.labels | {key: value for key, value in extra.items() if value}
+
+
+class Tables:
+    def __init__(self, expendable_cutoff: int) -> None:
+        self.expendable_cutoff = expendable_cutoff
+        self.nodes: dict[str, Node] = {}
+        self.pods: dict[str, PodRow] = {}
+        self.shapes: dict[str, Shape] = {}
+        self.objects: dict[str, dict[str, Json]] = {kind: {} for kind in SLIMMERS if kind != "Node"}
+
+        self.waiting: dict[str, WaitingPod] = {}
+        self.cohorts: dict[Cohort, dict[str, WaitingPod]] = {}
+        self.loads: dict[str, Load] = {}
+        self.shape_index: LabelIndex[Shape] = LabelIndex()
+        self.repelling: dict[PodTerm, set[Shape]] = {}
+        self.listening: dict[Port, set[Shape]] = {}
+        self.expendable: set[Shape] = set()
+
+        # What happened since the engine last looked.
+        self.changed_nodes: set[str] = set()
+        self.changed_workloads: set[str] = set()
+        self.occupied_nodes: set[str] = set()
+        self.templates_changed = False
+        self.newly_refused = False
+
+    def apply(self, changes: Iterable[Json]) -> None:
+        for change in changes:
+            kind, key = change["kind"], change["key"]
+            if kind == "Pod":
+                self._apply_pod(key, change)
+            elif kind == "Shape":
+                self._apply_shape(key, change)
+            elif kind == "Node":
+                self.changed_nodes.add(key)
+                if "gone" in change:
+                    self.nodes.pop(key, None)
+                else:
+                    self.nodes[key] = Node.read(change)
+            else:
+                self.templates_changed |= kind == "DaemonSet"
+                if kind == "Workload":
+                    self.changed_workloads.add(key)
+                if "gone" in change:
+                    self.objects[kind].pop(key, None)
+                else:
+                    self.objects[kind][key] = change
+
+    def forget_news(self) -> None:
+        self.changed_nodes, self.changed_workloads, self.occupied_nodes = set(), set(), set()
+        self.templates_changed = self.newly_refused = False
+
+    def as_changes(self) -> Iterator[Json]:
+        """The changes that rebuild these tables."""
+        yield from ({"kind": "Shape", "key": key, **shape.slim()} for key, shape in self.shapes.items())
+        yield from (node.slim() for node in self.nodes.values())
+        for objects in self.objects.values():
+            yield from objects.values()
+        for key, (uid, shape, node, state) in self.pods.items():
+            change = {"kind": "Pod", "key": key, "uid": uid, "shape": shape.id, "node": node}
+            if state:
+                change["state"] = state
+            elif not node:
+                pod = self.waiting[key]
+                waiting: Json = {
+                    "created": pod.created,
+                    "gates": pod.gates,
+                    "message": pod.message,
+                    "nominated": pod.nominated,
+                }
+                change |= waiting
+            yield change
+
+    def _apply_pod(self, key: str, change: Json) -> None:
+        if before := self.pods.pop(key, None):
+            self._count(before, -1)
+            if pod := self.waiting.pop(key, None):
+                cohort = self.cohorts[pod[3:]]
+                del cohort[key]
+                if not cohort:
+                    del self.cohorts[pod[3:]]
+        if "gone" in change:
+            return
+        shape, node, state = (self.shapes[change["shape"]], sys.intern(change.get("node", "")), change.get("state", ""))
+        self.pods[key] = row = (change["uid"], shape, node, state)
+        self._count(row, 1)
+        if not node and not state:
+            message = change.get("message")
+            pod = WaitingPod(
+                change.get("created", 0),
+                key,
+                change["uid"],
+                shape,
+                tuple(change.get("gates", ())),
+                message and sys.intern(message),
+                change.get("nominated", ""),
+            )
+            self.waiting[key] = self.cohorts.setdefault(pod[3:], {})[key] = pod
+            self.newly_refused |= message is not None
+
+    def _count(self, row: PodRow, step: int) -> None:
+        _, shape, node, state = row
+        shape.pods += step
+        if not node or state == "finished":
+            return
+        load = self.loads.get(node) or self.loads.setdefault(node, Load())
+        used = load.used
+        for resource, amount in shape.requests:
+            used[resource] = used.get(resource, 0) + step * amount
+        if count := load.shapes.get(shape, 0) + step:
+            load.shapes[shape] = shape.nodes[node] = count
+        else:
+            del load.shapes[shape], shape.nodes[node]
+            if not load.shapes:
+                del self.loads[node]
+        if state:
+            bump(shape.leaving, node, step)
+        if shape.busy or state:
+            if not load.busy:
+                self.occupied_nodes.add(node)
+            load.busy += step
+        if shape.role:
+            self.templates_changed = True
+
+    def _apply_shape(self, key: str, change: Json) -> None:
+        if "gone" in change:
+            shape = self.shapes.pop(key)
+            self.shape_index.remove(shape, _index_entries(shape))
+            self.expendable.discard(shape)
+            _unlist(self.repelling, shape.rules.anti_affinity, shape)
+            _unlist(self.listening, shape.rules.ports, shape)
+        elif key not in self.shapes:
+            self.shapes[key] = shape = Shape(change)
+            self.shape_index.add(shape, _index_entries(shape))
+            if not shape.role and shape.rules.is_expendable(self.expendable_cutoff):
+                self.expendable.add(shape)
+            shape.busy = not shape.role and shape not in self.expendable
+            for term in shape.rules.anti_affinity:
+                self.repelling.setdefault(term, set()).add(shape)
+            for port in shape.rules.ports:
+                self.listening.setdefault(port, set()).add(shape)
+
+
+def _unlist(index: dict[K, set[Shape]], keys: Iterable[K], shape: Shape) -> None:
+    for key in set(keys):
+        index[key].remove(shape)
+        if not index[key]:
+            del index[key]

@@ -1,0 +1,85 @@
+"""The records of the `changes` log: zstd-compressed JSON. docs/events.md describes the fields."""
+
+import re
+from collections.abc import Iterator
+
+import orjson
+import zstandard
+
+from pipeline.model.base import Json
+from pipeline.model.times import LATEST
+
+VERSION = 1
+BATCH_CHANGES = 500
+MAX_RECORD_BYTES = 900_000  # under Kafka's and Faust's default of 1 MB
+MAX_DECODED_BYTES = 16 * 2**20
+
+WATCHER_TYPES = ("begin", "changes", "end")
+RESET_PREFIX = "partition-"  # a reset is for no one cluster, and goes under this and its partition
+_TYPES = (*WATCHER_TYPES, "actuation", "retire", "reset")
+_FIELDS = {"type": str, "cluster": str, "epoch": str, "seq": int, "ts": int}
+CLUSTER_NAME = re.compile(r"[\w@.:/+=-]{1,253}", re.ASCII)
+
+
+class BadRecord(ValueError):
+    pass
+
+
+def record(kind: str, cluster: str, epoch: str, seq: int, ts: int, **fields: object) -> Json:
+    return {"schema": VERSION, "type": kind, "cluster": cluster, "epoch": epoch, "seq": seq, "ts": ts, **fields}
+
+
+def encode(entry: Json) -> bytes:
+    plain = orjson.dumps(entry)
+    packed = zstandard.compress(plain, 1)
+    if len(packed) > MAX_RECORD_BYTES or len(plain) > MAX_DECODED_BYTES:
+        raise BadRecord(f"a record of {len(plain)} bytes ({len(packed)} compressed) is over the limit")
+    return packed
+
+
+def decode(data: bytes) -> Json:
+    if len(data) > MAX_RECORD_BYTES:
+        raise BadRecord(f"the record has {len(data)} bytes; the limit is {MAX_RECORD_BYTES}")
+    try:
+        if not 0 <= zstandard.frame_content_size(data) <= MAX_DECODED_BYTES:
+            raise BadRecord(f"the record does not state a decompressed size within {MAX_DECODED_BYTES} bytes")
+        entry = orjson.loads(zstandard.decompress(data))
+    except (zstandard.ZstdError, orjson.JSONDecodeError) as error:
+        raise BadRecord(f"the record is not zstd-compressed JSON: {error}") from None
+    if not isinstance(entry, dict) or entry.get("schema") != VERSION:
+        found = entry.get("schema") if isinstance(entry, dict) else None
+        raise BadRecord(f"the record's schema is {str(found)[:20]}, not {VERSION}; upgrade the agents first")
+    for field, kind in _FIELDS.items():
+        if type(entry.get(field)) is not kind:
+            raise BadRecord(f"the record's {field} is missing or is no {kind.__name__}")
+    if entry["type"] not in _TYPES or not 0 <= entry["ts"] <= LATEST or not 0 <= entry["seq"] < 2**62:
+        raise BadRecord("the record's type, time or sequence number is out of range")
+    if not CLUSTER_NAME.fullmatch(entry["cluster"]) or not re.fullmatch(r"[\w-]{1,64}", entry["epoch"]):
+        raise BadRecord("the record's cluster or epoch is not a name")
+    return entry
+
+
+class Stream:
+    """Numbers and encodes the records of one epoch."""
+
+    def __init__(self, cluster: str, epoch: str, **identity: object) -> None:
+        self.cluster, self.epoch = cluster, epoch
+        self._identity = identity
+        self._seq = 0
+
+    def write(self, kind: str, ts: int, **fields: object) -> bytes:
+        data = encode(record(kind, self.cluster, self.epoch, self._seq, ts, **self._identity, **fields))
+        self._seq += 1
+        return data
+
+    def batches(self, ts: int, changes: list[Json], size: int = BATCH_CHANGES, **fields: object) -> Iterator[bytes]:
+        """With no changes this is a heartbeat. `more` keeps a round from seeing half of a flush."""
+        for start in range(0, len(changes) or 1, size):
+            part = changes[start : start + size]
+            more = {"more": True} if start + size < len(changes) else {}
+            try:
+                yield self.write("changes", ts, changes=part, **fields | more)
+            except BadRecord:
+                if len(part) <= 1:
+                    raise
+                yield from self.batches(ts, part, len(part) // 2, **fields | more)

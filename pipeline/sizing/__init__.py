@@ -1,0 +1,1 @@
+"""Gives every pool a target and every unbound pod a verdict."""

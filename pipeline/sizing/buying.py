@@ -1,0 +1,182 @@
+"""Finds nodes for the groups that Ready nodes have no room for."""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import groupby
+
+from pipeline.sizing.board import PER_NODE, Board, Placement
+from pipeline.sizing.choice import Choice, tier
+from pipeline.sizing.groups import Group
+from pipeline.sizing.patterns import Item, Pattern, lower_bound, node_count, pack, total_size
+from pipeline.sizing.seating import Seating, pods_that_fit, seat
+from pipeline.sizing.supply import Limit, Reach, Stock, Supply
+
+
+def _depends_on_place(group: Group) -> bool:
+    return bool(group.wants or group.spreads) or any(tally.key not in PER_NODE for tally in group.avoids)
+
+
+def _as_item(group: Group) -> Item:
+    if not (group.feeds or group.avoids):
+        return Item(group.size, group.left)
+    feeds, avoids = (sum({t.bit for t in tallies if t.key in PER_NODE}) for tallies in (group.feeds, group.avoids))
+    return Item(group.size, group.left, feeds, avoids)
+
+
+def _all_priced(stocks: list[Stock]) -> bool:
+    return all(stock.pool.rules.price is not None for stock in stocks)
+
+
+class Buyer:
+    """Groups that any node of a pool suits are packed together; the others get their nodes one by one."""
+
+    def __init__(
+        self, board: Board, supply: Supply, choice: Choice, refused: Mapping[Group, Mapping[Stock, Limit]], budget: int
+    ) -> None:
+        self._board, self._supply, self._choice = board, supply, choice
+        self._refused, self._budget = refused, budget
+        self._deadline = budget
+
+    @property
+    def out_of_time(self) -> bool:
+        return self._board.work > self._deadline
+
+    def extend_budget(self) -> None:
+        """A pass that replaces an undone one must get as far. A round has at most six passes."""
+        self._deadline = self._board.work + self._budget
+
+    def has_options(self, group: Group) -> bool:
+        return bool(self._choice.options(group))
+
+    def buy(self, groups: list[Group], reach: Reach) -> None:
+        """Repeats while there is progress: a full pool overflows, and one group's pods can attract another's."""
+        placements = -1
+        while len(self._board.placements) > placements and (groups := [group for group in groups if group.left]):
+            placements = len(self._board.placements)
+            able = {stock for stock in self._supply.stocks.values() if self._supply.available(stock, reach)}
+            batches: dict[tuple[bool, tuple[Stock, ...]], list[Group]] = {}
+            for group in groups:
+                stocks = self._stocks_for(group, able, reach)
+                options = self._choice.options(group)
+                if len(stocks) > 1:
+                    best = min(map(tier, stocks))
+                    stocks = [stock for stock in stocks if tier(stock) == best]
+                together = not _depends_on_place(group) and all(len(options[s]) == len(s.pool.zones) for s in stocks)
+                batches.setdefault((together, tuple(stocks)), []).append(group)
+            # Groups with the least choice go first, so that the others can use the room they leave.
+            for together, pools in sorted(
+                batches, key=lambda b: (not b[1], b[1] and not b[1][0].pool.live, len(b[1]), b[0])
+            ):
+                batch = batches[together, pools]
+                if together:
+                    self._buy_together(batch, list(pools), reach)
+                else:
+                    for group in sorted(batch, key=self._hardest_first):
+                        self._buy_singly(group, self._stocks_for(group, able, reach), reach)
+
+    def _stocks_for(self, group: Group, able: set[Stock], reach: Reach) -> list[Stock]:
+        stocks = self._choice.options(group) if reach is Reach.UPCOMING else self._choice.worth_buying(group)
+        refused = () if reach is Reach.UNLIMITED else self._refused.get(group, ())
+        return [stock for stock in stocks if stock in able and stock not in refused]
+
+    def _hardest_first(self, group: Group) -> tuple[int, int]:
+        options = self._choice.options(group)
+        rooms = [self._choice.rooms[stock.pool.templates[0]] for stock in options]
+        return sum(map(len, options.values())), pods_that_fit(group.size, rooms[0]) if rooms else 0
+
+    def _use_spare_room(self, groups: list[Group]) -> list[Group]:
+        board = self._board
+        if board.spare:
+            groups = sorted(groups, key=self._hardest_first)
+        for group in groups:
+            # Real pods have been offered the Ready nodes already.
+            if (board.spare or not group.pods) and not self.out_of_time:
+                seat(board, group, board.open)
+        return [group for group in groups if group.left]
+
+    def _buy_together(self, groups: list[Group], stocks: list[Stock], reach: Reach) -> None:
+        groups = self._use_spare_room(groups)
+        stocks = [stock for stock in stocks if self._supply.available(stock, reach)]
+        if not groups or not stocks or self.out_of_time:
+            return
+        twins, patterns = self._best_packing([_as_item(group) for group in groups], stocks)
+        rows = self._supply.open_evenly(twins, node_count(patterns), reach)
+        placements, start = [], 0
+        for nodes, contents in patterns:
+            if own := rows[start : start + nodes]:
+                placements += [Placement(groups[item], own, [count] * len(own)) for item, count in contents.items()]
+            start += nodes
+        self._board.place_patterns(placements)
+
+    def _best_packing(self, items: list[Item], stocks: list[Stock]) -> tuple[list[Stock], list[Pattern]]:
+        families: dict[Stock, list[Stock]] = {}
+        for stock in stocks:
+            families.setdefault(self._choice.twin[stock], []).append(stock)
+        rooms = {
+            first: tuple(map(min, zip(*(self._choice.rooms[h] for s in twins for h in s.pool.templates), strict=True)))
+            for first, twins in families.items()
+        }
+        totals = total_size(items)
+        score = partial(self._choice.score, totals=totals, by_price=_all_priced(stocks))
+        packings: list[tuple[float, str, Stock, list[Pattern]]] = []
+        for bound, name, first in sorted(
+            (score(s, lower_bound(totals, room)), s.pool.name, s) for s, room in rooms.items()
+        ):
+            if packings and ((bound, name) > min(packings)[:2] or self.out_of_time):
+                break
+            patterns = pack(items, rooms[first])
+            self._board.work += 5 * len(items) + 4 * sum(sum(pattern.contents.values()) for pattern in patterns)
+            packings.append((score(first, node_count(patterns)), name, first, patterns))
+        _, _, first, patterns = min(packings)
+        return families[first], patterns
+
+    def _buy_singly(self, group: Group, stocks: list[Stock], reach: Reach) -> None:
+        if self.out_of_time:
+            return
+        seating = Seating(self._board, group, self._board.open)
+        seating.fill()
+        tiers = [list(equal) for _, equal in groupby(sorted(stocks, key=tier), key=tier)]
+        needed = {stock: self._nodes_needed(group, stock, seating.left) for stock in stocks}
+        totals = tuple(amount * max(seating.left, 1) for amount in group.size)
+        while seating.left and not self.out_of_time:
+            found = next(
+                filter(None, (self._best_route(seating, group, t, needed, totals, reach) for t in tiers)), None
+            )
+            if found is None:
+                break
+            left, mark = seating.left, self._supply.mark()
+            for row in self._supply.open_route(*found):
+                seating.opened(row)
+            seating.fill()
+            if seating.left == left:
+                # A node that lands in a zone where the pod cannot go lowered the floor of its spread.
+                self._supply.undo(mark)
+                break
+        seating.commit()
+
+    def _nodes_needed(self, group: Group, stock: Stock, pods: int) -> int:
+        per_node = [max(1, pods_that_fit(group.size, self._choice.rooms[stock.pool.templates[0]]))]
+        per_node += [1 for tally in group.avoids if tally in group.feeds]
+        per_node += [rule.max_skew for rule, tally in group.spreads if tally.key in PER_NODE]
+        return max(1, -(-pods // min(per_node)))
+
+    def _best_route(
+        self,
+        seating: Seating,
+        group: Group,
+        stocks: list[Stock],
+        needed: dict[Stock, int],
+        totals: tuple[int, ...],
+        reach: Reach,
+    ) -> tuple[Stock, list[str]] | None:
+        board, by_price = self._board, _all_priced(stocks)
+        routes = []
+        for stock in stocks:
+            board.work += 25
+            zones = self._choice.options(group)[stock]
+            useful = {h.zone for h in stock.pool.templates if h.zone in zones and seating.neighbours.allows(h, -1)}
+            if route := self._supply.route(stock, useful.__contains__, reach):
+                score = self._choice.score(stock, needed[stock] + len(route) - 1, totals, by_price)
+                on_its_way = bool(stock.booting[route[-1]]) or stock.extra < stock.asked
+                routes.append(((score, self._choice.twin[stock].pool.name, not on_its_way, stock.size), stock, route))
+        return min(routes, key=lambda found: found[0])[1:] if routes else None

@@ -1,0 +1,101 @@
+"""Which pools could take a group, and which of them is preferred."""
+
+from operator import le
+
+from pipeline.model.names import INSTANCE_TYPE
+from pipeline.model.objects import NodeRule
+from pipeline.model.quantity import is_device
+from pipeline.sizing.board import Board
+from pipeline.sizing.groups import Group
+from pipeline.sizing.neighbours import resident_conflict
+from pipeline.sizing.patterns import Vector
+from pipeline.sizing.pools import Pool, owner_labels
+from pipeline.sizing.supply import Stock, Supply
+from pipeline.sizing.templates import Host
+
+# The zones, by pool, in which an empty new node would take one of the group's pods.
+Options = dict[Stock, list[str]]
+
+# Machines of one type report slightly different memory.
+_TWIN_TOLERANCE = 0.015
+
+
+def tier(stock: Stock) -> tuple[bool, int]:
+    return not stock.pool.live, -stock.pool.rules.priority
+
+
+def _likeness(pool: Pool) -> object:
+    host = pool.templates[0]
+    labels = owner_labels(host.labels) | pool.rules.template.labels
+    named = sorted((key, value) for key, value in labels.items() if value not in (pool.name, host.zone))
+    return (
+        pool.rules.price,
+        pool.rules.priority,
+        pool.live,
+        host.taints,
+        host.labels.get(INSTANCE_TYPE),
+        tuple(named),
+    )
+
+
+def _is_as_large(one: Host, other: Host) -> bool:
+    sizes = [
+        (one.allocatable.get(name, 0), other.allocatable.get(name, 0))
+        for name in {*one.allocatable, *other.allocatable}
+    ]
+    return all(abs(a - b) <= _TWIN_TOLERANCE * a for a, b in sizes)
+
+
+class Choice:
+    def __init__(self, board: Board, supply: Supply) -> None:
+        self._board = board
+        self._stocks = [stock for stock in supply.stocks.values() if stock.pool.templates]
+        self.rooms = {host: board.vector(host.room) for stock in self._stocks for host in stock.pool.templates}
+        self._admitting: dict[NodeRule, list[tuple[Stock, Host, Vector]]] = {}
+        self._options: dict[Group, Options] = {}
+        self._has_devices = any(stock.pool.devices for stock in self._stocks)
+        # Pools that differ only in name and zone map to the first of them.
+        self.twin: dict[Stock, Stock] = {}
+        firsts: dict[object, list[Stock]] = {}
+        for stock in self._stocks:
+            alike = firsts.setdefault(_likeness(stock.pool), [])
+            first = next((s for s in alike if _is_as_large(s.pool.templates[0], stock.pool.templates[0])), stock)
+            self.twin[stock] = first
+            if first is stock:
+                alike.append(stock)
+
+    def options(self, group: Group) -> Options:
+        if (options := self._options.get(group)) is None:
+            if (hosts := self._admitting.get(group.rule)) is None:
+                hosts = self._admitting[group.rule] = [
+                    (stock, host, self.rooms[host])
+                    for stock in self._stocks
+                    for host in stock.pool.templates
+                    if group.rule.admits(host.labels, host.taints)
+                ]
+            self._board.work += 2 + len(hosts)
+            options = self._options[group] = {}
+            for stock, host, room in hosts:
+                if all(map(le, group.size, room)) and not (
+                    host.residents and resident_conflict(self._board, group, host)
+                ):
+                    options.setdefault(stock, []).append(host.zone)
+        return options
+
+    def worth_buying(self, group: Group) -> list[Stock]:
+        """A pod that needs no device gets no node with one while a pool without it fits."""
+        stocks = list(self.options(group))
+        if not self._has_devices or any(is_device(name) for name, _ in group.shape.requests):
+            return stocks
+        kinds = {stock.pool.devices for stock in stocks}
+        return [stock for stock in stocks if not any(other < stock.pool.devices for other in kinds)]
+
+    def score(self, stock: Stock, nodes: int, totals: Vector, by_price: bool) -> float:
+        """Lower is better: the price of the nodes, or else the share of their CPU and memory left unused."""
+        pool = self.twin[stock].pool
+        if by_price:
+            return round((pool.rules.price or 0) * nodes, 9)
+        used, allocatable = (dict(zip(self._board.resources, totals, strict=True)), pool.templates[0].allocatable)
+        shares = [1 - used[name] / (nodes * allocatable[name]) for name in ("cpu", "memory") if used.get(name)]
+        # Pods that request neither waste the least on the smallest node.
+        return round(sum(shares), 9) if shares else nodes * allocatable.get("cpu", 0)

@@ -1,0 +1,93 @@
+"""Sorts unbound pods into groups, and settles those whose verdict needs no packing."""
+
+from dataclasses import dataclass, field
+
+from pipeline.diagnose.messages import classify_message
+from pipeline.model.config import Policy
+from pipeline.model.objects import NodeRule, WaitingPod
+from pipeline.model.tables import Cohort, Tables
+from pipeline.sizing.gangs import Gangs
+from pipeline.sizing.groups import Gang, Group, Verdict
+from pipeline.sizing.history import Clock
+from pipeline.sizing.volumes import volume_choices
+
+
+@dataclass
+class Demand:
+    groups: list[Group] = field(default_factory=list)  # to be placed: highest priority first, then oldest
+    settled: list[Group] = field(default_factory=list)  # their verdict is known already
+    gangs: list[Gang] = field(default_factory=list)
+
+
+def _early_verdict(cohort: Cohort, tables: Tables) -> Verdict | None:
+    shape, gates, message, nominated = cohort
+    if gates:
+        return Verdict("gated", "scheduling_gates", f"it waits on the scheduling gate {', '.join(gates)}")
+    if message is None:
+        return Verdict("not_tried", "not_tried", "no scheduler has reported on it yet")
+    if classify_message(message).classes == ("QueueQuota",):
+        return Verdict("gated", "queue_quota", "its scheduler holds it back for a queue's quota")
+    if shape in tables.expendable:
+        return Verdict(
+            "expendable",
+            "expendable",
+            f"its priority {shape.rules.priority} is below the cutoff of {tables.expendable_cutoff}",
+        )
+    if nominated in tables.nodes:
+        return Verdict("waiting_for_preemption", "nominated", f"the scheduler is preempting pods on {nominated} for it")
+    if shape.broken:
+        return Verdict("unknown", "unreadable_pod", f"its spec cannot be read: {shape.broken}")
+    if shape.rules.dra:
+        return Verdict("unknown", "dra_claim", "it has a DRA claim, and DRA devices are not modelled")
+    return None
+
+
+def _selected_label_keys(tables: Tables, future: list[Group]) -> list[str]:
+    """Labels that no rule looks at do not tell pods apart."""
+    rules = {shape.rules for shape, *_ in tables.cohorts} | {group.shape.rules for group in future}
+    terms = [
+        *tables.repelling,
+        *(t for r in rules for t in (*r.affinity, *r.anti_affinity, *(s.term for s in r.spread))),
+    ]
+    return sorted({requirement.key for term in terms for requirement in term.selector or ()})
+
+
+def _rank(group: Group) -> tuple[int, bool, int, str]:
+    return (-group.priority, not group.nominated, group.created, group.pods[0].key if group.pods else group.owner)
+
+
+def find_demand(tables: Tables, policy: Policy, clock: Clock) -> Demand:
+    gangs = Gangs(tables, policy, clock)
+    demand = Demand()
+    label_keys = _selected_label_keys(tables, gangs.future) if tables.cohorts else []
+    merged: dict[object, Group] = {}
+    for cohort, members in tables.cohorts.items():
+        shape, _, message, nominated = cohort
+        if shape.role:
+            continue
+        pods: list[WaitingPod] = list(members.values())
+        rule: NodeRule = shape.rules.node
+        found = _early_verdict(cohort, tables) or (volume_choices(shape, message or "", tables) if shape.claims else ())
+        if isinstance(found, Verdict):
+            reserved = nominated if found.name == "waiting_for_preemption" else ""
+            demand.settled.append(Group(shape, rule, None, pods, nominated=reserved, verdicts=[(found, len(pods))]))
+            continue
+        if found:
+            rule = rule._replace(choices=rule.choices + found)
+        gang = gangs.of(shape)
+        key = (shape.rules.source, shape.requests, shape.namespace, found, gang, *map(shape.labels.get, label_keys))
+        if group := merged.get(key):
+            group.pods += pods
+        else:
+            merged[key] = Group(shape, rule, gang, pods)
+    for group in (*merged.values(), *demand.settled):
+        group.pods.sort()
+        group.count, group.created, group.shape = len(group.pods), group.pods[0].created, group.pods[0].shape
+    demand.settled.sort(key=_rank)
+    demand.groups = sorted([*merged.values(), *gangs.future, *(g for g in demand.settled if g.nominated)], key=_rank)
+    for group in demand.groups:
+        group.left = group.count
+        if group.gang:
+            group.gang.groups.append(group)
+    demand.gangs = [gang for _, gang in sorted(gangs.by_key.items())]
+    return demand

@@ -1,0 +1,117 @@
+"""Kueue Workloads as demand: which pods belong to them, and which pods are still to come."""
+
+from collections import Counter
+
+from pipeline.diagnose.workload_fields import Conditions, entries
+from pipeline.model.base import Json
+from pipeline.model.config import Policy
+from pipeline.model.names import KUEUE_POD_SET
+from pipeline.model.objects import Shape
+from pipeline.model.tables import OWNER, WORKLOAD, Tables
+from pipeline.model.times import parse_time
+from pipeline.sizing.groups import Gang, Group, Verdict
+from pipeline.sizing.history import Clock
+from pipeline.sizing.volumes import volume_choices
+
+
+def owner_uids(workload: Json) -> list[str]:
+    return [owner["uid"] for owner in workload["object"]["metadata"]["ownerReferences"] if owner.get("uid")]
+
+
+def shapes_of(workload: Json, tables: Tables) -> list[Shape]:
+    namespace, name = workload["key"].split("/", 1)
+    named = [shape for shape in tables.shape_index.having(WORKLOAD, name) if shape.namespace == namespace]
+    return named + [s for uid in owner_uids(workload) for s in tables.shape_index.having(OWNER, uid) if not s.workload]
+
+
+class Gangs:
+    def __init__(self, tables: Tables, policy: Policy, clock: Clock) -> None:
+        self._tables, self._policy = tables, policy
+        self._workloads = tables.objects["Workload"]
+        self._by_owner: dict[str, str] | None = None
+        self.by_key: dict[str, Gang] = {}
+        self.future: list[Group] = []
+        if policy.admission_checks:
+            # Such pods exist but are no demand yet, so their room stays reserved.
+            self._untried: Counter[Shape] = Counter()
+            for (shape, gates, message, _), pods in tables.cohorts.items():
+                self._untried[shape] += len(pods) if gates or message is None else 0
+            for key, workload in sorted(self._workloads.items()):
+                self._reserve(key, workload, clock)
+
+    def of(self, shape: Shape) -> Gang | None:
+        if not self._workloads:
+            return None
+        if self._by_owner is None:
+            oldest_first = sorted(self._workloads.values(), key=lambda workload: (workload["created"], workload["key"]))
+            self._by_owner = {uid: workload["key"] for workload in oldest_first for uid in owner_uids(workload)}
+        key = (
+            f"{shape.namespace}/{shape.workload}"
+            if shape.workload
+            else self._by_owner.get((shape.owner or {}).get("uid", ""), "")
+        )
+        if key in self._workloads and key not in self.by_key:
+            self.by_key[key] = Gang(key, self._workloads[key]["uid"], [], None)
+        return self.by_key.get(key)
+
+    def _reserve(self, key: str, workload: Json, clock: Clock) -> None:
+        obj = workload["object"]
+        checks = {
+            c["name"]: c.get("state")
+            for c in entries(obj, "status", "admissionChecks")
+            if c["name"] in self._policy.admission_checks
+        }
+        if not checks or not set(checks.values()) <= {"Pending", "Ready"} or obj["spec"].get("active") is False:
+            return
+        conditions = Conditions(obj)
+        if not conditions.is_true("QuotaReserved") or any(map(conditions.is_true, ("Finished", "Evicted"))):
+            return
+        if conditions.is_true("Admitted"):
+            # Pods that have not appeared by now have run and been deleted, or never will.
+            admitted = conditions.text("Admitted", "lastTransitionTime")
+            overdue = not admitted or clock.passed(
+                clock.moment_of(parse_time(admitted)), self._policy.provision_timeout
+            )
+            if overdue or conditions.is_true("PodsReady"):
+                return
+        pending = sorted(name for name, state in checks.items() if state == "Pending")
+        gang = self.by_key[key] = Gang(
+            key, workload["uid"], pending, conditions.text("QuotaReserved", "lastTransitionTime") or None
+        )
+        groups = self._future_groups(gang, workload)
+        if not gang.problem:
+            self.future += groups
+
+    def _future_groups(self, gang: Gang, workload: Json) -> list[Group]:
+        present: Counter[str] = Counter()
+        for shape in shapes_of(workload, self._tables):
+            present[shape.labels.get(KUEUE_POD_SET, "")] += shape.pods - self._untried[shape]
+        assignments = {a["name"]: a for a in entries(workload["object"], "status", "admission", "podSetAssignments")}
+        groups = []
+        for pod_set in workload["pod_sets"]:
+            assignment = assignments.get(pod_set["name"], {})
+            count = max(0, assignment.get("count", pod_set["count"]) - present[pod_set["name"]])
+            unlabelled = min(count, present[""])
+            present[""] -= unlabelled
+            if count > unlabelled and (group := self._future_group(gang, pod_set, assignment)):
+                group.count, group.created = count - unlabelled, workload["created"]
+                groups.append(group)
+        return groups
+
+    def _future_group(self, gang: Gang, pod_set: Json, assignment: Json) -> Group | None:
+        if pod_set["shape"] is None:
+            gang.problem = f"the template of pod set {pod_set['name']} cannot be read"
+            return None
+        rules = dict(pod_set["shape"].get("rules", {}))
+        for name in sorted(set((assignment.get("flavors") or {}).values())):
+            flavor = self._tables.objects["ResourceFlavor"].get(name)
+            if flavor is None:
+                gang.problem = f"ResourceFlavor {name} is not in the input"
+                return None
+            rules |= {part: rules.get(part, []) + flavor[part] for part in ("node_selector", "tolerations")}
+        shape = Shape(pod_set["shape"] | {"rules": rules})
+        volumes = volume_choices(shape, "", self._tables)
+        if isinstance(volumes, Verdict) or shape.rules.dra:
+            gang.problem = volumes.reason if isinstance(volumes, Verdict) else "its pods have DRA claims"
+            return None
+        return Group(shape, shape.rules.node._replace(choices=shape.rules.node.choices + volumes), gang)

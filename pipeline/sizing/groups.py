@@ -1,0 +1,84 @@
+"""Groups of pods that the scheduler cannot tell apart, and the verdicts that they get."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from pipeline.model.events import VerdictName
+from pipeline.model.objects import NodeRule, Shape, Spread, WaitingPod
+from pipeline.model.slim import digest
+
+
+class Verdict:
+    """`reason` is worded only when someone reads it: most rounds repeat the last one's verdicts."""
+
+    def __init__(self, name: VerdictName, code: str, reason: str | Callable[[], str], pool: str | None = None) -> None:
+        self.name, self.code, self.pool = name, code, pool
+        self._reason = reason
+
+    @cached_property
+    def reason(self) -> str:
+        return self._reason if isinstance(self._reason, str) else self._reason()
+
+
+class Tally:
+    """Pods of some kind on each row of the board. `key` is the topology that a rule about them looks at."""
+
+    __slots__ = ("bit", "key", "rows", "what")
+
+    def __init__(self, key: str | None, what: object, bit: int) -> None:
+        self.key = key  # None: the node itself
+        self.what = what
+        self.bit = bit
+        self.rows: dict[int, int] = {}
+
+
+@dataclass(eq=False)
+class Gang:
+    """A Kueue Workload, which gets all of its nodes or none."""
+
+    key: str
+    uid: str
+    pending_checks: list[str]
+    reserved_at: str | None
+    problem: str = ""  # why its future pods cannot be sized
+    groups: list["Group"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Group:
+    shape: Shape
+    rule: NodeRule
+    gang: Gang | None = None
+    pods: list[WaitingPod] = field(default_factory=list)  # oldest first; none for a Workload's future pods
+    count: int = 0
+    created: int = 0
+    nominated: str = ""
+
+    left: int = 0  # pods not yet placed
+    size: tuple[int, ...] = ()  # requests, in the board's order of resources
+    feeds: list[Tally] = field(default_factory=list)
+    avoids: list[Tally] = field(default_factory=list)
+    wants: list[Tally] = field(default_factory=list)
+    spreads: list[tuple[Spread, Tally]] = field(default_factory=list)
+    verdicts: list[tuple[Verdict, int]] = field(default_factory=list)
+
+    @property
+    def priority(self) -> int:
+        return self.shape.rules.priority or 0
+
+    @property
+    def owner(self) -> str:
+        if not self.pods and self.gang:
+            return f"workload/{self.gang.key}"
+        return self.shape.owner_name or f"pod/{self.pods[0].key}"
+
+    @cached_property
+    def identity(self) -> str:
+        """Stays the same from round to round while the scheduling fields do."""
+        return digest([self.shape.namespace, self.shape.requests, self.shape.rules.source.decode(), repr(self.rule)])
+
+    def is_like(self, shape: Shape) -> bool:
+        own = self.shape
+        same_fields = shape.requests == own.requests and shape.rules.source == own.rules.source
+        return same_fields and shape.namespace == own.namespace

@@ -1,0 +1,170 @@
+"""Bin packing for one node shape.
+
+Each node is filled by taking, again and again, the largest pod that is heaviest in the resource of which the
+most is free. That pairs CPU-heavy pods with memory-heavy ones. The node's contents then repeat for as long as
+the counts allow, so the cost follows the number of groups and not of pods.
+"""
+
+from bisect import bisect_right
+from operator import le, sub
+from typing import NamedTuple
+
+import numpy as np
+
+Vector = tuple[int, ...]
+
+# A search for a pod that fits tries this many neighbours in size before its steps grow.
+_CLOSE_TRIES = 6
+# Pods that need a node each go first once they would need this share of the nodes still to come.
+_URGENT_SHARE = 0.7
+# Up to this many kinds of pod, plain first-fit-decreasing is tried too: on tiny inputs it sometimes wins.
+_FEW_ITEMS = 40
+
+
+class Item(NamedTuple):
+    size: Vector
+    pods: int
+    feeds: int = 0  # bit sets: an item cannot share a node with one that feeds what it avoids
+    avoids: int = 0
+
+
+class Pattern(NamedTuple):
+    nodes: int
+    contents: dict[int, int]  # item -> pods on each of those nodes
+
+
+class _Lane(NamedTuple):
+    resource: int
+    items: list[int]  # smallest first
+    amounts: list[int]
+
+
+def node_count(patterns: list[Pattern]) -> int:
+    return sum(pattern.nodes for pattern in patterns)
+
+
+def lower_bound(totals: Vector, room: Vector) -> int:
+    return max(-(-total // available) for total, available in zip(totals, room, strict=True) if total)
+
+
+def total_size(items: list[Item]) -> Vector:
+    counts = [item.pods for item in items]
+    return tuple(sum(map(int.__mul__, column, counts)) for column in zip(*[item.size for item in items], strict=True))
+
+
+class _Packer:
+    def __init__(self, items: list[Item], room: Vector, balanced: bool) -> None:
+        self._items, self._room = items, room
+        self._sizes = [item.size for item in items]
+        self._left = [item.pods for item in items]
+        self._totals = list(total_size(items))
+        self._scale = [1 / max(available, 1) for available in room]
+        sizes = np.array(self._sizes, dtype=np.int64)
+        shares = sizes * self._scale
+        heaviest = shares.argmax(axis=1)
+        self._lane_of = heaviest.tolist()
+        self._lanes: dict[int, _Lane] = {}
+        for resource in sorted(set(self._lane_of)):
+            members = np.flatnonzero(heaviest == resource)[::-1]
+            members = members[np.lexsort((shares[members].sum(axis=1), sizes[members, resource]))]
+            self._lanes[resource] = _Lane(resource, members.tolist(), sizes[members, resource].tolist())
+        largest_first = np.argsort(-shares.sum(axis=1), kind="stable").tolist()
+        self._fixed_order = [] if balanced else largest_first
+        self._solitary: dict[int, list[int]] = {}  # items that exclude each other, by the bits that they share
+        for index in largest_first:
+            if bits := items[index].feeds & items[index].avoids:
+                self._solitary.setdefault(bits, []).append(index)
+        self._solitary_left = {bits: sum(self._left[i] for i in members) for bits, members in self._solitary.items()}
+
+    def run(self) -> list[Pattern]:
+        patterns = []
+        while any(self._totals):
+            patterns.append(self._next_pattern())
+        return patterns
+
+    def _next_pattern(self) -> Pattern:
+        self._free, self._feeds, self._avoids = self._room, 0, 0
+        self._contents: dict[int, int] = {}
+        most_repeats = self._take_urgent() if self._solitary_left else None
+        for index in self._fixed_order:
+            while self._can_take(index):
+                self._take(index)
+        self._fill()
+        left, contents = self._left, self._contents
+        nodes = 1 + min([left[index] // count for index, count in contents.items()])
+        nodes = min(nodes, most_repeats or nodes)
+        for index, count in contents.items():
+            if nodes > 1:
+                self._use_up(index, count * (nodes - 1))
+            if self._solitary_left and (bits := self._items[index].feeds & self._items[index].avoids):
+                self._solitary_left[bits] -= nodes
+                if not self._solitary_left[bits]:
+                    del self._solitary_left[bits]
+        self._totals = [
+            total - nodes * (had - has) for total, had, has in zip(self._totals, self._room, self._free, strict=True)
+        ]
+        return Pattern(nodes, contents)
+
+    def _take_urgent(self) -> int:
+        """Returns how often the pattern may repeat before other items turn urgent."""
+        waiting = self._solitary_left
+        to_come = max(lower_bound(tuple(self._totals), self._room), max(waiting.values()))
+        for bits in sorted(waiting, key=waiting.__getitem__, reverse=True):
+            if waiting[bits] < _URGENT_SHARE * to_come:
+                return max(1, int(to_come - waiting[bits] / _URGENT_SHARE))
+            if (index := next(filter(self._can_take, self._solitary[bits]), None)) is not None:
+                self._take(index)
+            elif waiting[bits] >= to_come - 1:
+                return 1
+        return max(1, to_come // 8)
+
+    def _fill(self) -> None:
+        lanes = [lane for lane in self._lanes.values() if lane.items]
+        scale, sizes, items = self._scale, self._sizes, self._items
+        while lanes:
+            free, feeds, avoids = self._free, self._feeds, self._avoids
+            lane = lanes[0]
+            for other in lanes:
+                if free[other.resource] * scale[other.resource] > free[lane.resource] * scale[lane.resource]:
+                    lane = other
+            position, misses = bisect_right(lane.amounts, free[lane.resource]) - 1, 0
+            while position >= 0:
+                index = lane.items[position]
+                if not all(map(le, sizes[index], free)):
+                    misses += 1
+                    position -= 1 if misses < _CLOSE_TRIES else 1 + position // 4
+                elif items[index].avoids & feeds or items[index].feeds & avoids:
+                    position -= 1
+                else:
+                    self._take(index, position)
+                    break
+            else:
+                lanes.remove(lane)
+
+    def _can_take(self, index: int) -> bool:
+        item = self._items[index]
+        barred = item.avoids & self._feeds or item.feeds & self._avoids
+        return self._left[index] > 0 and not barred and all(map(le, item.size, self._free))
+
+    def _take(self, index: int, position: int | None = None) -> None:
+        size, _, feeds, avoids = self._items[index]
+        self._free = tuple(map(sub, self._free, size))
+        self._feeds |= feeds
+        self._avoids |= avoids
+        self._contents[index] = self._contents.get(index, 0) + 1
+        self._use_up(index, 1, position)
+
+    def _use_up(self, index: int, count: int, position: int | None = None) -> None:
+        self._left[index] -= count
+        if not self._left[index]:
+            lane = self._lanes[self._lane_of[index]]
+            position = lane.items.index(index) if position is None else position
+            del lane.items[position], lane.amounts[position]
+
+
+def pack(items: list[Item], room: Vector) -> list[Pattern]:
+    """Every item must fit an empty node."""
+    patterns = _Packer(items, room, balanced=True).run()
+    if len(items) <= _FEW_ITEMS and node_count(patterns) > lower_bound(total_size(items), room):
+        return min(patterns, _Packer(items, room, balanced=False).run(), key=node_count)
+    return patterns

@@ -1,0 +1,89 @@
+"""The order in which one round places its groups."""
+
+from itertools import groupby
+
+from pipeline.sizing.board import Board
+from pipeline.sizing.buying import Buyer
+from pipeline.sizing.groups import Gang, Group
+from pipeline.sizing.seating import seat
+from pipeline.sizing.supply import Reach, Supply
+
+# Beyond this many pods, a group takes its turn on Ready nodes all at once, at the age of its oldest pod.
+_MOST_PODS_IN_EXACT_ORDER = 500
+
+
+def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None:
+    real = [group for group in groups if group.pods]
+    turns = [(group, group.count) for group in real]
+    if sum(group.count for group in real) <= _MOST_PODS_IN_EXACT_ORDER:
+        queue = sorted((-g.priority, not g.nominated, pod.created, pod.key, g) for g in real for pod in g.pods)
+        turns = [(group, len(list(run))) for group, run in groupby(queue, key=lambda entry: entry[-1])]
+    if not board.registered:
+        return
+    for group, count in turns:
+        if group.nominated:
+            board.place(group, [board.fleet.rows[group.nominated]], [count])
+        elif not buyer.out_of_time:
+            seat(board, group, board.fleet.ready, count)
+
+
+class Strategy:
+    def __init__(self, supply: Supply, buyer: Buyer, groups: list[Group], elsewhere: set[Group]) -> None:
+        """`elsewhere`: groups that only a pool we do not pack could take; a gang does not wait for them."""
+        self._supply, self._buyer, self._elsewhere = supply, buyer, elsewhere
+        self._groups = [group for group in groups if group.left]
+        self.blocked: set[Gang] = set()
+
+    def run(self) -> None:
+        """Upcoming nodes are used first. But that may pack worse than the round that bought them did, which chose
+        among all pools; so before buying more, that way is tried too."""
+        supply = self._supply
+        if not any(supply.available(stock, Reach.UPCOMING) for stock in supply.stocks.values()):
+            self._place((Reach.ALLOWED,))
+            return
+        mark = supply.mark()
+        upcoming_first = self._place((Reach.UPCOMING, Reach.ALLOWED))
+        if upcoming_first != (0, 0) and not self._buyer.out_of_time:
+            supply.undo(mark)
+            if self._place((Reach.ALLOWED,)) >= upcoming_first:
+                supply.undo(mark)
+                self._buyer.extend_budget()
+                self._place((Reach.UPCOMING, Reach.ALLOWED))
+
+    def _is_incomplete(self, gang: Gang) -> bool:
+        return any(group.left for group in gang.groups if group not in self._elsewhere)
+
+    def _place(self, reaches: tuple[Reach, ...]) -> tuple[int, int]:
+        """Returns the pods left over that some pool fits, and the nodes bought."""
+        supply, groups = self._supply, self._groups
+        self.blocked = set()
+        mark = supply.mark()
+        self._buy(groups, reaches)
+        left_out = [group for group in groups if group.left and self._buyer.has_options(group)]
+        outranked = (
+            left_out
+            and left_out[0].priority > groups[-1].priority
+            and any(not supply.available(stock, Reach.ALLOWED) for stock in supply.stocks.values())
+        )
+        if outranked or any(group.gang and self._is_incomplete(group.gang) for group in groups):
+            supply.undo(mark)
+            self._buyer.extend_budget()
+            self._place_in_turn(reaches)
+        return sum(group.left for group in groups if self._buyer.has_options(group)), supply.bought
+
+    def _place_in_turn(self, reaches: tuple[Reach, ...]) -> None:
+        """Packing everything together needs the fewest nodes, but knows neither priorities nor gangs."""
+        turns: dict[Gang | int, list[Group]] = {}
+        for group in self._groups:
+            turns.setdefault(group.gang or group.priority, []).append(group)
+        for owner, groups in turns.items():
+            mark = self._supply.mark()
+            self._buy(groups, reaches)
+            if isinstance(owner, Gang) and self._is_incomplete(owner):
+                self._supply.undo(mark)
+                self.blocked.add(owner)
+        self._buy([group for group in self._groups if group.wants and not group.gang], reaches)
+
+    def _buy(self, groups: list[Group], reaches: tuple[Reach, ...]) -> None:
+        for reach in reaches:
+            self._buyer.buy(groups, reach)

@@ -1,0 +1,101 @@
+"""Puts checks and verdicts into words."""
+
+from difflib import get_close_matches
+
+from pipeline.model.base import plural
+from pipeline.model.objects import NodeRule
+from pipeline.model.quantity import format_amount, format_resource
+from pipeline.model.selectors import Requirement, Taint
+from pipeline.sizing.board import Board
+from pipeline.sizing.groups import Group
+from pipeline.sizing.neighbours import describe_conflict, resident_conflict
+from pipeline.sizing.pools import Pool
+from pipeline.sizing.templates import Host
+
+
+def rule_failures(rule: NodeRule, host: Host) -> list[str]:
+    failures = []
+    for unmet in rule.unmet(host.labels, host.taints):
+        if isinstance(unmet, Taint):
+            failures.append(f"taint {unmet} is not tolerated")
+        elif isinstance(unmet, Requirement):
+            failures.append(f"no label {unmet}")
+        else:
+            wanted = " or ".join(", ".join(map(str, term)) for term in unmet) or "nothing"
+            failures.append(f"node or volume affinity wants {wanted}")
+    return failures
+
+
+def shortages(group: Group, template: Host) -> list[tuple[str, int]]:
+    return [(name, amount) for name, amount in group.shape.requests if amount > template.room.get(name, 0)]
+
+
+def template_failures(board: Board, group: Group, template: Host) -> list[str]:
+    """Every check that an empty new node fails."""
+    failures = rule_failures(group.rule, template)
+    failures += [
+        f"it needs {format_resource(name, amount)} and a new node has {format_amount(name, template.room.get(name, 0))}"
+        for name, amount in shortages(group, template)
+    ]
+    conflict = resident_conflict(board, group, template)
+    return failures + ([f"{describe_conflict(conflict)} (DaemonSet or static pod)"] if conflict else [])
+
+
+def missing_label(group: Group, pools: list[Pool]) -> str | None:
+    """Names a label that the pod insists on and no pool has, with the nearest that one does."""
+    labels = [host.labels for pool in pools for host in pool.templates or pool.hosts[:1]]
+    labels += [{pool.key: pool.name} for pool in pools if pool.key]
+    required = [*group.rule.selector, *(r for terms in group.rule.choices if len(terms) == 1 for r in terms[0])]
+    for requirement in required:
+        if (
+            labels
+            and requirement.operator == "In"
+            and not any(requirement.accepts(own.get(requirement.key)) for own in labels)
+        ):
+            key, value = requirement.key, requirement.values[0] if requirement.values else ""
+            near = get_close_matches(value, sorted({own[key] for own in labels if key in own}), 1)
+            near = near or [
+                f"{k}={value}"
+                for k in get_close_matches(key, sorted({k for own in labels for k in own if own[k] == value}), 1)
+            ]
+            return f"no pool has label {requirement}" + (f"; did you mean {near[0]}?" if near else "")
+    return None
+
+
+def why_no_pool(board: Board, group: Group, objections: dict[Host, list[str]]) -> str:
+    """Lists each pool's failed checks in its best zone, the nearest pool first."""
+    pools = list(board.fleet.pools.values())
+    by_failures: dict[str, list[str]] = {}
+    found = []
+    for pool in pools:
+        zones = [template_failures(board, group, host) + objections.get(host, []) for host in pool.templates]
+        failures = min(zones, key=len, default=["its labels or taints rule it out"]) or [
+            "no zone that it grows in would do"
+        ]
+        selected = any(group.rule.admits(host.labels, host.taints) for host in pool.templates)
+        found.append((not selected, len(failures), pool.name, ", ".join(failures)))
+    for *_, name, text in sorted(found):
+        by_failures.setdefault(text, []).append(name)
+    details = "; ".join(f"{', '.join(names)}: {text}" for text, names in by_failures.items())
+    if not details:
+        return "no pool is known: set pool_label, or declare pools in the config"
+    label = missing_label(group, pools)
+    return f"{label} ({details})" if label else details
+
+
+def need(group: Group, count: int, template: Host | None) -> str:
+    """As in `7 pods of deployment/shop/web need 1300m CPU each; a new node has 3720m after DaemonSets`."""
+    subject = (
+        f"{plural(count, 'pod')} of {group.owner}"
+        if group.count > 1 or not group.owner.startswith("pod/")
+        else group.owner
+    )
+    verb, each = ("needs", "") if count == 1 else ("need", " each")
+    if any(tally in group.feeds for tally in group.avoids):
+        return f"{subject} {verb} a node{each or ' to itself'} (anti-affinity or a host port)"
+    if template is None:
+        return f"{subject} {verb} room"
+    name, amount = max(group.shape.requests, key=lambda request: request[1] / max(template.room.get(request[0], 0), 1))
+    room = format_amount(name, template.room.get(name, 0)) + (" after DaemonSets" if template.residents else "")
+    placed = " and spread" if group.spreads else " and pod affinity" if group.wants else ""
+    return f"{subject} {verb} {format_resource(name, amount)}{each}{placed}; a new node has {room}"

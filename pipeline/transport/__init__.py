@@ -1,0 +1,1 @@
+"""Kafka: access, topics, readers and writers."""

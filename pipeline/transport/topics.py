@@ -1,0 +1,112 @@
+"""The topics, their settings, each role's rights on them, and where a cluster lives."""
+
+import time
+from typing import NamedTuple
+
+import orjson
+from kafka import KafkaAdminClient
+from kafka.errors import TopicAlreadyExistsError
+from kafka.partitioner import murmur2
+
+from pipeline.model.base import Json
+from pipeline.model.times import DAY, MINUTE
+from pipeline.transport.access import Access
+from pipeline.transport.clients import kafka_errors
+
+DEFAULT_PARTITIONS = 12
+GROUP = "agents"
+EVENT_TOPICS = ("decisions", "diagnoses", "actuations", "rejected")
+
+
+class Topic(NamedTuple):
+    by_cluster: bool
+    settings: dict[str, object]
+
+
+_EVENTS = Topic(True, {"cleanup.policy": "delete", "retention.ms": 30 * DAY})
+TOPICS = {
+    "changes": Topic(True, {"cleanup.policy": "delete", "retention.ms": 3 * DAY}),
+    **dict.fromkeys(EVENT_TOPICS, _EVENTS),
+    # Small segments, or compaction would never run and recovery would read every old checkpoint.
+    "checkpoints": Topic(
+        True,
+        {
+            "cleanup.policy": "compact",
+            "segment.bytes": 16 * 2**20,
+            "segment.ms": 10 * MINUTE,
+            "min.cleanable.dirty.ratio": 0.1,
+            "delete.retention.ms": 60 * MINUTE,
+        },
+    ),
+    "control": Topic(False, {"cleanup.policy": "compact", "segment.ms": DAY}),
+    "audit-heads": Topic(False, {"cleanup.policy": "delete", "retention.ms": -1}),
+}
+
+# Topics that each role reads and writes.
+RIGHTS = {
+    "watch": (("control",), ("changes",)),
+    "agents": (
+        ("changes", "checkpoints", "control"),
+        ("changes", "checkpoints", "control", "decisions", "diagnoses", "rejected"),
+    ),
+    "actuate": (("control", "decisions", "actuations"), ("changes", "actuations")),
+    "audit": (("control", "changes", "checkpoints", *EVENT_TOPICS), ("audit-heads",)),
+    "operator": (("control",), ("control", "changes")),
+}
+
+
+def partition_of(cluster: str, partitions: int) -> int:
+    """As Kafka's own clients place the key, for the partition count that the log was created with."""
+    return int(murmur2(cluster.encode()) & 0x7FFFFFFF) % partitions
+
+
+def topic_specs(access: Access, partitions: int, brokers: int) -> dict[str, Json]:
+    copies = min(3, brokers)
+    return {
+        access.topic(name): {
+            "num_partitions": partitions if topic.by_cluster else 1,
+            "replication_factor": copies,
+            "configs": {
+                key: str(value) for key, value in (topic.settings | {"min.insync.replicas": max(1, copies - 1)}).items()
+            },
+        }
+        for name, topic in TOPICS.items()
+    }
+
+
+def ensure_topics(access: Access, role: str, partitions: int = DEFAULT_PARTITIONS) -> int:
+    """Creates the topics unless the role's own exist. Returns the log's present partition count."""
+    needed = {access.topic(name) for names in RIGHTS[role] for name in names}
+    counted = access.topic("changes")
+    with kafka_errors(access):
+        admin = KafkaAdminClient(**access.client_settings())
+        try:
+            existing = set(admin.list_topics())
+            if not needed <= existing:
+                if counted in existing:
+                    partitions = len(admin.describe_topics([counted])[0]["partitions"])
+                for name, spec in topic_specs(access, partitions, len(admin.describe_cluster()["brokers"])).items():
+                    try:
+                        if name not in existing:
+                            admin.create_topics({name: spec})
+                    except TopicAlreadyExistsError:
+                        time.sleep(0.1)  # Another role is creating them too.
+                admin.wait_for_topics(sorted(needed), timeout_ms=30_000)
+            return len(admin.describe_topics([counted])[0]["partitions"])
+        finally:
+            admin.close()
+
+
+def layout_record(partitions: int) -> bytes:
+    return orjson.dumps({"schema": 1, "kind": "layout", "partitions": partitions})
+
+
+def acls(access: Access) -> list[Json]:
+    """Read and Write each imply Describe."""
+    entries = [
+        {"role": role, "operation": operation, "resource": "topic", "name": access.topic(name)}
+        for role, rights in RIGHTS.items()
+        for operation, names in zip(("Read", "Write"), rights, strict=True)
+        for name in names
+    ]
+    return [*entries, {"role": "agents", "operation": "Read", "resource": "group", "name": access.topic(GROUP)}]

@@ -1,0 +1,1 @@
+"""Turns a cluster's API into log records."""

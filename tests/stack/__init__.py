@@ -1,0 +1,1 @@
+"""Real Kafka and a real Kubernetes control plane, on loopback."""
