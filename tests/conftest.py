@@ -13,13 +13,17 @@ from tests.stack.kafka import Kafka
 from tests.stack.kubernetes import Kubernetes
 from tests.stack.processes import FLEETSCALE, Process
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 60)))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 60))
+)
 settings.load_profile("seeded")
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
 # No test may find the developer's own cluster, pipeline or AWS account.
-for name in [name for name in os.environ if name.startswith(("AWS_", "KUBERNETES_", "FLEETSCALE_")) and "STACK" not in name]:
+for name in [
+    name for name in os.environ if name.startswith(("AWS_", "KUBERNETES_", "FLEETSCALE_")) and "STACK" not in name
+]:
     del os.environ[name]
 os.environ |= {
     "KUBECONFIG": str(FIXTURES / "absent"),
@@ -60,7 +64,13 @@ def k8s(control_plane):
 
 def fleetscale(*arguments, stdin=None, env=None, status=0):
     data = stdin.encode() if isinstance(stdin, str) else stdin
-    done = subprocess.run([FLEETSCALE, *map(str, arguments)], input=data or b"", capture_output=True, env=os.environ | (env or {}), timeout=300)
+    done = subprocess.run(
+        [FLEETSCALE, *map(str, arguments)],
+        input=data or b"",
+        capture_output=True,
+        env=os.environ | (env or {}),
+        timeout=300,
+    )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert done.returncode == status, done.stderr + done.stdout[-2000:]
     assert "Traceback" not in done.stderr
@@ -83,7 +93,15 @@ def spawn(tmp_path):
     with ExitStack() as stack:
 
         def start(*arguments, env=None, **options):
-            started.append(Process([FLEETSCALE, *arguments], tmp_path / f"{arguments[0]}-{len(started)}.log", env, cwd=tmp_path, **options))
+            started.append(
+                Process(
+                    [FLEETSCALE, *arguments],
+                    tmp_path / f"{arguments[0]}-{len(started)}.log",
+                    env,
+                    cwd=tmp_path,
+                    **options,
+                )
+            )
             stack.callback(started[-1].kill)
             return started[-1]
 

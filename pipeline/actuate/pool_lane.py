@@ -140,7 +140,7 @@ class PoolLane(Lane):
             return
         removal, failure = Removal(self._nodes, setup.provider, self._pool, setup.config, least), None
         try:
-            removal.run(order["remove"][: state.size - least], order["id"], self._still_wanted)
+            removal.run(order["remove"], state.size - least, order["id"], self._still_wanted)
             self._known_size = state.size if removal.size is None else removal.size
         except Fault as error:
             failure = str(error)
@@ -153,7 +153,7 @@ class PoolLane(Lane):
             f"kept {name}: {why}" for name, why in removal.kept.items()
         ]
         after = before if removal.size is None else removal.size
-        reason = "; ".join([*parts, *filter(None, [failure])])
+        reason = "; ".join([*parts, *filter(None, [failure])]) or "the nodes are gone or going already"
         if failure:
             self.results.tell(order, "failed", "provider_error", reason, before, after, removal.removed, suffix)
         elif removal.removed:

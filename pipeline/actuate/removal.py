@@ -113,18 +113,19 @@ class Removal:
             and not is_protected(metadata)
         )
 
-    def run(self, names: list[str], decision: str, still_wanted: Callable[[float], set[str]]) -> None:
+    def run(self, names: list[str], most: int, decision: str, still_wanted: Callable[[float], set[str]]) -> None:
         """`still_wanted` waits for so many seconds, and gives the nodes that the newest decision still names."""
         tainted: list[tuple[Json, Intent]] = []
         try:
             for name in names:
                 intent = Intent(self._pool, decision, secrets.token_hex(8), "tainted", now_ms())
-                if (node := self._nodes.get(name)) and (
-                    node := self._nodes.move(node, None, intent, self._is_ours_to_take)
-                ):
+                node = self._nodes.get(name)
+                if node is None or intent_of(node) or len(tainted) >= most:
+                    continue
+                if node := self._nodes.move(node, None, intent, self._is_ours_to_take):
                     tainted.append((node, intent))
                 else:
-                    self.kept[name] = "it is gone, cordoned, protected, in another pool or already being removed"
+                    self.kept[name] = "it is cordoned, protected or in another pool"
             wanted = still_wanted(TAINT_WAIT / SECOND) if tainted else set()
             while tainted:
                 node, intent = tainted[0]

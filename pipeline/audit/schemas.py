@@ -1,38 +1,13 @@
 """JSON Schemas for every topic, generated from the event types."""
 
-from typing import Any, Literal, NotRequired
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from pipeline.model.base import Json
 from pipeline.model.events import EVENT_TYPES, SCHEMA_VERSION, TOPIC_OF
-
-
-class Change(TypedDict):
-    """One slim object, or with `gone` its deletion. The other fields depend on the kind."""
-
-    kind: str
-    key: str
-    gone: NotRequired[bool]
-
-
-class Record(TypedDict):
-    """A record of the log, after zstd decompression."""
-
-    schema: int
-    type: Literal["begin", "changes", "end", "actuation", "retire", "reset"]
-    cluster: str
-    epoch: str
-    seq: int
-    ts: int
-    uid: NotRequired[str]
-    recording: NotRequired[bool]
-    config: NotRequired[dict[str, Any]]
-    changes: NotRequired[list[Change]]
-    down: NotRequired[list[str]]
-    more: NotRequired[bool]
-    result: NotRequired[dict[str, Any]]
+from pipeline.model.records import Record
 
 
 class Pause(TypedDict):

@@ -148,7 +148,7 @@ class Cluster:
         link.uid, link.recording, link.version = (
             record.get("uid"),
             bool(record.get("recording")),
-            str(record.get("version", "")),
+            record.get("version", ""),
         )
         link.epoch, link.next_seq, link.ts = epoch, record["seq"] + 1, record["ts"]
         link.whole, link.down, link.rivals = True, [] if link.recording else ["watches are starting"], {}
@@ -176,7 +176,7 @@ class Cluster:
             link.whole = False
             self._report_gap(step.out, link.next_seq)
             return
-        down, elapsed = [str(watch) for watch in record.get("down", ())], record["ts"] - link.ts
+        down, elapsed = record.get("down", []), record["ts"] - link.ts
         if not down and not link.down and elapsed > 0 and (elapsed <= LONGEST_STEP or link.recording):
             memory.now += elapsed
         link.next_seq, link.ts, link.down = link.next_seq + 1, record["ts"], down

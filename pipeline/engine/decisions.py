@@ -45,15 +45,21 @@ def emit_decisions(memory: Memory, link: Link, plan: Plan, reopened: dict[str, i
             entry["action"], entry["code"] = "hold", "withdraw"
             entry["reason"] = f"withdrawing {plural(withdraw, 'node')}: {past.backoff_reason}"
         apply = acts and bool(pool_plan.remove or withdraw or not all(ask.confirmed for ask in past.asks))
-        key = [entry["action"], entry["target"], entry["code"], entry["remove"], entry["mode"], withdraw]
-        # So that a reader sees when the last node is Ready.
-        key.append(entry["upcoming"] > 0)
         last = memory.issued.get(name)
+        # Nodes leaving the list as they are deleted is no news.
+        last_removal = last.key[3] if last and entry["remove"] and not last.awaits_result else []
+        key = [
+            entry["action"],
+            entry["target"],
+            entry["code"],
+            pool_plan.remove or last_removal,
+            entry["mode"],
+            withdraw,
+        ]
         if last is None or last.key != key or buys or name in reopened or (apply and not last.awaits_result):
-            size = entry["target"] - stock.pool.states["removed"]
             event = out.order(
                 "decision", apply, link.uid, **entry,
-                provider_size=size, withdraw=withdraw, groups=pool_plan.group_entries(), config=digest(link.config),
+                provider_size=pool_plan.provider_size, withdraw=withdraw, groups=pool_plan.group_entries(), config=digest(link.config),
             )  # fmt: skip
             last = memory.issued[name] = Issued(event["id"], key, clock.now, apply)
         if last.awaits_result:

@@ -8,6 +8,7 @@ from pipeline.model.names import REMOVAL
 from pipeline.model.slim import digest
 from pipeline.model.tables import Tables
 from pipeline.model.times import DAY, MINUTE, format_duration
+from pipeline.sizing import round as sizing_round
 from pipeline.sizing.fleet import Fleet
 from pipeline.sizing.guards import REFUSAL_MEMORY
 from pipeline.sizing.history import Ask, Clock, History, NodePast, PoolPast
@@ -17,6 +18,7 @@ from pipeline.sizing.pools import pool_of
 FIRST_BACKOFF = 5 * MINUTE
 LONGEST_BACKOFF = 30 * MINUTE
 REMOVAL_RETRY = 5 * MINUTE
+MOST_BUDGET_FACTOR = 16
 # Results that settle nothing: the decision is issued again if it is still wanted.
 PASSING = ("superseded", "too_old", "paused")
 # An empty pool that is not in the config has probably been deleted.
@@ -110,6 +112,11 @@ def expire_asks(history: History, config: LoggedConfig, clock: Clock) -> None:
 def see_plan(history: History, plan: Plan, config: LoggedConfig, now: int) -> bool:
     """Returns whether a pool was forgotten."""
     history.empty_since, history.stuck_since = plan.empty_since, plan.stuck_since
+    # Otherwise the groups at the front would use up every round's budget.
+    if plan.unfinished:
+        history.budget_factor = min(2 * history.budget_factor, MOST_BUDGET_FACTOR)
+    elif plan.board.work < sizing_round.WORK_BUDGET:
+        history.budget_factor = 1
     still_open = set(plan.purchases.open) - set(plan.purchases.failed)
     for pool, group in plan.purchases.failed:
         history.pools[pool].refusals[group] = now

@@ -21,12 +21,7 @@ class Shard:
 
     def fold(self, key: str, data: bytes) -> Step:
         """All three stages. `key` names the cluster that an unreadable record is reported under."""
-        return self._finish(self.apply(key, data))
-
-    def fold_record(self, record: Json) -> Step:
-        return self._finish(self._apply_record(record))
-
-    def _finish(self, step: Step) -> Step:
+        step = self.apply(key, data)
         self.size(step)
         self.classify(step)
         return step

@@ -24,7 +24,7 @@ MAX_MESSAGE_CHARS = 32_768
 
 
 def time_of(holder: Json, field: str) -> int:
-    return parse_time(holder[field]) if holder.get(field) else 0
+    return max(0, parse_time(holder[field])) if holder.get(field) else 0
 
 
 def condition_of(obj: Json, kind: str) -> Json:
@@ -66,7 +66,9 @@ def _claim(claim: Json) -> Json:
     annotations = claim["metadata"].get("annotations") or {}
     return {
         "volume": text(spec.get("volumeName")),
-        "class": text(annotations.get("volume.beta.kubernetes.io/storage-class") or spec.get("storageClassName")),
+        "storage_class": text(
+            annotations.get("volume.beta.kubernetes.io/storage-class") or spec.get("storageClassName")
+        ),
         "deleting": bool(claim["metadata"].get("deletionTimestamp")),
     }
 

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from typing import cast
 
 import orjson
 import zstandard
+from pydantic import ValidationError
 
 from pipeline.model.base import Json
-from pipeline.model.times import LATEST
+from pipeline.model.records import NAME_PATTERN, record_reader
 
 VERSION = 1
 BATCH_CHANGES = 500
@@ -16,9 +18,7 @@ MAX_DECODED_BYTES = 16 * 2**20
 
 WATCHER_TYPES = ("begin", "changes", "end")
 RESET_PREFIX = "partition-"  # a reset is for no one cluster, and goes under this and its partition
-_TYPES = (*WATCHER_TYPES, "actuation", "retire", "reset")
-_FIELDS = {"type": str, "cluster": str, "epoch": str, "seq": int, "ts": int}
-CLUSTER_NAME = re.compile(r"[\w@.:/+=-]{1,253}", re.ASCII)
+CLUSTER_NAME = re.compile(NAME_PATTERN)
 
 
 class BadRecord(ValueError):
@@ -49,14 +49,11 @@ def decode(data: bytes) -> Json:
     if not isinstance(entry, dict) or entry.get("schema") != VERSION:
         found = entry.get("schema") if isinstance(entry, dict) else None
         raise BadRecord(f"the record's schema is {str(found)[:20]}, not {VERSION}; upgrade the agents first")
-    for field, kind in _FIELDS.items():
-        if type(entry.get(field)) is not kind:
-            raise BadRecord(f"the record's {field} is missing or is no {kind.__name__}")
-    if entry["type"] not in _TYPES or not 0 <= entry["ts"] <= LATEST or not 0 <= entry["seq"] < 2**62:
-        raise BadRecord("the record's type, time or sequence number is out of range")
-    if not CLUSTER_NAME.fullmatch(entry["cluster"]) or not re.fullmatch(r"[\w-]{1,64}", entry["epoch"]):
-        raise BadRecord("the record's cluster or epoch is not a name")
-    return entry
+    try:
+        return cast(Json, record_reader().validate_python(entry, strict=True))
+    except ValidationError as failure:
+        first = failure.errors()[0]
+        raise BadRecord(f"the record's {'.'.join(map(str, first['loc']))[:200]}: {first['msg'][:200]}") from None
 
 
 class Stream:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 from pipeline.sizing.board import PER_NODE, Board, Placement
 from pipeline.sizing.choice import Choice, tier
@@ -12,11 +13,21 @@ from pipeline.sizing.seating import Seating, pods_that_fit, seat
 from pipeline.sizing.supply import Limit, Reach, Stock, Supply
 
 
+# Below this much work, a round may try another way of placing the same pods.
+_SMALL_ROUND = 50_000
+
+
+class Batch(NamedTuple):
+    together: bool
+    stocks: tuple[Stock, ...]  # the preferred pools that fit
+    groups: list[Group]
+
+
 def _depends_on_place(group: Group) -> bool:
     return bool(group.wants or group.spreads) or any(tally.key not in PER_NODE for tally in group.avoids)
 
 
-def _as_item(group: Group) -> Item:
+def as_item(group: Group) -> Item:
     if not (group.feeds or group.avoids):
         return Item(group.size, group.left)
     feeds, avoids = (sum({t.bit for t in tallies if t.key in PER_NODE}) for tallies in (group.feeds, group.avoids))
@@ -36,19 +47,24 @@ class Buyer:
         self._board, self._supply, self._choice = board, supply, choice
         self._refused, self._budget = refused, budget
         self._deadline = budget
+        self.had_order_to_choose = False
 
     @property
     def out_of_time(self) -> bool:
         return self._board.work > self._deadline
 
+    @property
+    def has_time_to_spare(self) -> bool:
+        return self._board.work < _SMALL_ROUND
+
     def extend_budget(self) -> None:
-        """A pass that replaces an undone one must get as far. A round has at most six passes."""
+        """A pass that replaces an undone one must get as far."""
         self._deadline = self._board.work + self._budget
 
     def has_options(self, group: Group) -> bool:
         return bool(self._choice.options(group))
 
-    def buy(self, groups: list[Group], reach: Reach) -> None:
+    def buy(self, groups: list[Group], reach: Reach, largest_first: bool = False) -> None:
         """Repeats while there is progress: a full pool overflows, and one group's pods can attract another's."""
         placements = -1
         while len(self._board.placements) > placements and (groups := [group for group in groups if group.left]):
@@ -63,16 +79,29 @@ class Buyer:
                     stocks = [stock for stock in stocks if tier(stock) == best]
                 together = not _depends_on_place(group) and all(len(options[s]) == len(s.pool.zones) for s in stocks)
                 batches.setdefault((together, tuple(stocks)), []).append(group)
-            # Groups with the least choice go first, so that the others can use the room they leave.
-            for together, pools in sorted(
-                batches, key=lambda b: (not b[1], b[1] and not b[1][0].pool.live, len(b[1]), b[0])
-            ):
-                batch = batches[together, pools]
-                if together:
-                    self._buy_together(batch, list(pools), reach)
+            for batch in self._in_order(batches, largest_first):
+                if batch.together:
+                    self._buy_together(batch.groups, list(batch.stocks), reach)
                 else:
-                    for group in sorted(batch, key=self._hardest_first):
-                        self._buy_singly(group, self._stocks_for(group, able, reach), reach)
+                    self._buy_singly(batch.groups[0], self._stocks_for(batch.groups[0], able, reach), reach)
+
+    def _in_order(self, found: dict[tuple[bool, tuple[Stock, ...]], list[Group]], largest_first: bool) -> list[Batch]:
+        """Those that go first leave room that the others can use."""
+        batches = [
+            Batch(together, stocks, own)
+            for (together, stocks), groups in found.items()
+            for own in ([groups] if together else [[group] for group in sorted(groups, key=self._hardest_first)])
+        ]
+        self.had_order_to_choose |= sum(bool(batch.stocks) for batch in batches) > 1
+
+        def rank(batch: Batch) -> tuple[bool, bool, int, bool]:
+            if not batch.stocks:
+                return True, True, 0, batch.together
+            first = batch.stocks[0]
+            nodes = max(self._nodes_needed(g, first, g.left) for g in batch.groups) if largest_first else 0
+            return False, not first.pool.live, -nodes or len(batch.stocks), batch.together
+
+        return sorted(batches, key=rank)
 
     def _stocks_for(self, group: Group, able: set[Stock], reach: Reach) -> list[Stock]:
         stocks = self._choice.options(group) if reach is Reach.UPCOMING else self._choice.worth_buying(group)
@@ -99,7 +128,7 @@ class Buyer:
         stocks = [stock for stock in stocks if self._supply.available(stock, reach)]
         if not groups or not stocks or self.out_of_time:
             return
-        twins, patterns = self._best_packing([_as_item(group) for group in groups], stocks)
+        twins, patterns = self._best_packing([as_item(group) for group in groups], stocks)
         rows = self._supply.open_evenly(twins, node_count(patterns), reach)
         placements, start = [], 0
         for nodes, contents in patterns:

@@ -95,6 +95,7 @@ class PoolPast:
 @dataclass
 class History:
     is_snapshot: bool = False
+    budget_factor: int = 1
     nodes: dict[str, NodePast] = field(default_factory=dict)
     pools: dict[str, PoolPast] = field(default_factory=dict)
     empty_since: dict[str, int] = field(default_factory=dict)  # by node

@@ -30,14 +30,27 @@ class PoolPlan:
     grow_code: str
     grow_reason: str = ""
     zone_fillers: int = 0  # new nodes that only lead the pool to the zone that a pod needs
+    empty_fillers: int = 0  # those of them that no other pod can use
     groups: dict[Group, None] = field(default_factory=dict)  # those with a verdict that names this pool
     held: dict[Limit, list[tuple[Group, int]]] = field(default_factory=dict)
     idle: list[str] = field(default_factory=list)
     remove: list[str] = field(default_factory=list)
 
     @property
+    def going(self) -> list[str]:
+        """With nodes that the provider is deleting already, so that the target does not jump back meanwhile."""
+        pool = self.stock.pool
+        if not pool.states["removed"] or self.stock.size > len(pool.hosts):
+            return self.remove
+        return sorted([*self.remove, *(host.name for host in pool.hosts if host.state == "removed")])
+
+    @property
     def target(self) -> int:
-        return self.stock.size - len(self.remove)
+        return self.stock.size - len(self.going)
+
+    @property
+    def provider_size(self) -> int:
+        return self.stock.size - len(self.remove) - self.stock.pool.states["removed"]
 
     def hold(self, limit: Limit, group: Group | None = None, pods: int = 0) -> None:
         self.held.setdefault(limit, []).extend([(group, pods)] if group else [])
@@ -63,8 +76,8 @@ class PoolPlan:
         if self.grow_reason or not shown:
             return self.grow_reason or f"{plural(self.stock.asked, 'node')} asked for and not yet registered"
         reason = shown[0].reason + (f"; and {plural(len(shown) - 1, 'more group')}" if len(shown) > 1 else "")
-        if self.zone_fillers:
-            reason += f"; reaching the right zone costs {plural(self.zone_fillers, 'extra node')}"
+        if self.empty_fillers:
+            reason += f"; reaching the right zone costs {plural(self.empty_fillers, 'extra node')}"
         return reason
 
     def entry(self) -> PoolEntry:
@@ -73,11 +86,11 @@ class PoolPlan:
         action: Action
         if self.target > current:
             action, code, reason = "scale_up", self.grow_code, self._growth_reason()
-        elif self.remove:
+        elif self.going:
             action, code, reason = (
                 "scale_down",
                 "idle_nodes",
-                f"nothing has needed {some(self.remove)} for long enough",
+                f"nothing has needed {some(self.going)} for long enough",
             )
         elif hold:
             action, code = "hold", hold["code"]
@@ -86,6 +99,12 @@ class PoolPlan:
             )
         elif pool.external:
             action, code, reason = "none", "external", "another provisioner sizes this pool"
+        elif starting := pool.states["upcoming"]:
+            action, code, reason = (
+                "none",
+                "nodes_starting",
+                f"{plural(starting, 'node')} starting, and no pod needs more",
+            )
         else:
             action, code, reason = "none", "steady", "no pod needs another node"
         return {
@@ -96,7 +115,7 @@ class PoolPlan:
             "target": self.target,
             "ready": pool.states["ready"],
             "upcoming": pool.states["upcoming"] + self.stock.asked,
-            "remove": self.remove,
+            "remove": self.going,
             "idle": self.idle,
             "hold": hold,
             "code": code,

@@ -43,7 +43,11 @@ class _Round:
         self._guards = Guards(board, supply, policy, history, clock)
         purchases = self._guards.review_purchases(self._groups)
         self._buyer = Buyer(
-            board, supply, self._choice, purchases.refused, NEVER if history.is_snapshot else WORK_BUDGET
+            board,
+            supply,
+            self._choice,
+            purchases.refused,
+            NEVER if history.is_snapshot else WORK_BUDGET * history.budget_factor,
         )
         self._pools = {
             name: PoolPlan(stock, stock.size, history.pool(name).ask_code) for name, stock in supply.stocks.items()
@@ -96,7 +100,7 @@ class _Round:
         """Place what is left as if there were no limits: that tells limited pods from unfixable ones."""
         board, supply = self._board, self._supply
         limits = {name: supply.binding_limit(stock) for name, stock in supply.stocks.items()} if groups else {}
-        self._plan.unfinished = ran_out = self._buyer.out_of_time
+        ran_out = self._buyer.out_of_time
         mark = supply.mark()
         self._buyer.buy(groups, Reach.UNLIMITED)
         for plan in self._pools.values():
@@ -125,6 +129,7 @@ class _Round:
                 self._limit(group, count, limit, pool)
             if group.left and self._buyer.out_of_time and (ran_out or self._buyer.has_options(group)):
                 self._limit(group, group.left, _OUT_OF_TIME, None)
+                self._plan.unfinished = True
             elif group.left:
                 verdict = verdicts.beyond_packing(board, group) or verdicts.unfixable(
                     board, group, self._buyer.has_options(group)
@@ -165,7 +170,7 @@ class _Round:
             if not stock.new and self._supply.grant(stock, 1):
                 plan.grow_code = "scheduler_refuses"
             if stock.new:
-                reason = f"the scheduler keeps refusing {plural(count, 'pod')} of {group.owner} on every node of {name}"
+                reason = f"the scheduler keeps refusing {wording.pods_of(group, count)} on every node of {name}"
                 return Verdict("needs_node", "scheduler_refuses", reason, name)
             limit = self._supply.binding_limit(stock)
         plan.hold(limit, group, count)
@@ -226,10 +231,9 @@ class _Round:
             plan.remove = choose_removals(pool, unused, floor, tables, self._policy, self._history, self._clock)
 
     def _mention_fillers(self) -> None:
-        if self._supply.fillers:
-            filled = {row for placement in self._board.placements for row in placement.rows}
-            empty = Counter(
-                self._board.hosts[row].pool for row in (self._supply.fillers & self._supply.new_rows) - filled
-            )
-            for name, count in empty.items():
-                self._pools[name or ""].zone_fillers = count
+        fillers = self._supply.fillers & self._supply.new_rows
+        filled = {row for placement in self._board.placements for row in placement.rows} if fillers else set()
+        for row in fillers:
+            plan = self._pools[self._board.hosts[row].pool or ""]
+            plan.zone_fillers += 1
+            plan.empty_fillers += row not in filled

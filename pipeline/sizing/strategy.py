@@ -1,6 +1,7 @@
 """The order in which one round places its groups."""
 
 from itertools import groupby
+from typing import NamedTuple
 
 from pipeline.sizing.board import Board
 from pipeline.sizing.buying import Buyer
@@ -10,6 +11,11 @@ from pipeline.sizing.supply import Reach, Supply
 
 # Beyond this many pods, a group takes its turn on Ready nodes all at once, at the age of its oldest pod.
 _MOST_PODS_IN_EXACT_ORDER = 500
+
+
+class Way(NamedTuple):
+    reaches: tuple[Reach, ...]
+    largest_first: bool  # or else the groups with the least choice of pools
 
 
 def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None:
@@ -35,30 +41,36 @@ class Strategy:
         self.blocked: set[Gang] = set()
 
     def run(self) -> None:
-        """Upcoming nodes are used first. But that may pack worse than the round that bought them did, which chose
-        among all pools; so before buying more, that way is tried too."""
-        supply = self._supply
-        if not any(supply.available(stock, Reach.UPCOMING) for stock in supply.stocks.values()):
-            self._place((Reach.ALLOWED,))
-            return
+        """Keeps the way that places the most pods on the fewest new nodes, and of equals the first."""
+        supply, buyer = self._supply, self._buyer
+        ways = [Way((Reach.ALLOWED,), False)]
+        if any(supply.available(stock, Reach.UPCOMING) for stock in supply.stocks.values()):
+            # Upcoming nodes come first. But the round that bought them chose among all pools, and may have
+            # packed better; so that way is tried too before more are bought.
+            ways.insert(0, Way((Reach.UPCOMING, Reach.ALLOWED), False))
         mark = supply.mark()
-        upcoming_first = self._place((Reach.UPCOMING, Reach.ALLOWED))
-        if upcoming_first != (0, 0) and not self._buyer.out_of_time:
+        results = {ways[0]: self._place(ways[0])}
+        if buyer.had_order_to_choose and buyer.has_time_to_spare:
+            ways += [way._replace(largest_first=True) for way in ways]
+        for way in ways[1:]:
+            if (0, 0) in results.values() or buyer.out_of_time:
+                break
             supply.undo(mark)
-            if self._place((Reach.ALLOWED,)) >= upcoming_first:
-                supply.undo(mark)
-                self._buyer.extend_budget()
-                self._place((Reach.UPCOMING, Reach.ALLOWED))
+            results[way] = self._place(way)
+        if (best := min(results, key=results.__getitem__)) != next(reversed(results)):
+            supply.undo(mark)
+            buyer.extend_budget()
+            self._place(best)
 
     def _is_incomplete(self, gang: Gang) -> bool:
         return any(group.left for group in gang.groups if group not in self._elsewhere)
 
-    def _place(self, reaches: tuple[Reach, ...]) -> tuple[int, int]:
+    def _place(self, way: Way) -> tuple[int, int]:
         """Returns the pods left over that some pool fits, and the nodes bought."""
         supply, groups = self._supply, self._groups
         self.blocked = set()
         mark = supply.mark()
-        self._buy(groups, reaches)
+        self._buy(groups, way)
         left_out = [group for group in groups if group.left and self._buyer.has_options(group)]
         outranked = (
             left_out
@@ -68,22 +80,22 @@ class Strategy:
         if outranked or any(group.gang and self._is_incomplete(group.gang) for group in groups):
             supply.undo(mark)
             self._buyer.extend_budget()
-            self._place_in_turn(reaches)
+            self._place_in_turn(way)
         return sum(group.left for group in groups if self._buyer.has_options(group)), supply.bought
 
-    def _place_in_turn(self, reaches: tuple[Reach, ...]) -> None:
+    def _place_in_turn(self, way: Way) -> None:
         """Packing everything together needs the fewest nodes, but knows neither priorities nor gangs."""
         turns: dict[Gang | int, list[Group]] = {}
         for group in self._groups:
             turns.setdefault(group.gang or group.priority, []).append(group)
         for owner, groups in turns.items():
             mark = self._supply.mark()
-            self._buy(groups, reaches)
+            self._buy(groups, way)
             if isinstance(owner, Gang) and self._is_incomplete(owner):
                 self._supply.undo(mark)
                 self.blocked.add(owner)
-        self._buy([group for group in self._groups if group.wants and not group.gang], reaches)
+        self._buy([group for group in self._groups if group.wants and not group.gang], way)
 
-    def _buy(self, groups: list[Group], reaches: tuple[Reach, ...]) -> None:
-        for reach in reaches:
-            self._buyer.buy(groups, reach)
+    def _buy(self, groups: list[Group], way: Way) -> None:
+        for reach in way.reaches:
+            self._buyer.buy(groups, reach, way.largest_first)

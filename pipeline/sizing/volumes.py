@@ -33,7 +33,7 @@ def _claim_terms(key: str, message: str, tables: Tables) -> Alternatives | Verdi
         return _absent("PersistentVolumeClaim", key, message, tables)
     if claim["deleting"]:
         return Verdict("unfixable", "volume_missing", f"claim {key} is being deleted")
-    kind, name = ("PersistentVolume", claim["volume"]) if claim["volume"] else ("StorageClass", claim["class"])
+    kind, name = ("PersistentVolume", claim["volume"]) if claim["volume"] else ("StorageClass", claim["storage_class"])
     source = tables.objects[kind].get(name)
     if name and source is None:
         return _absent(kind, name, message, tables)

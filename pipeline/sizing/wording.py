@@ -83,13 +83,18 @@ def why_no_pool(board: Board, group: Group, objections: dict[Host, list[str]]) -
     return f"{label} ({details})" if label else details
 
 
+def pods_of(group: Group, count: int) -> str:
+    owners = {pod.shape.owner_name for pod in group.pods[:: max(1, len(group.pods) // 50)]}
+    if group.owner.startswith("pod/") and group.count == 1:
+        return group.owner
+    return f"{plural(count, 'pod')} {'like' if None in owners else 'of'} {group.owner}" + " and others" * (
+        len(owners) > 1
+    )
+
+
 def need(group: Group, count: int, template: Host | None) -> str:
     """As in `7 pods of deployment/shop/web need 1300m CPU each; a new node has 3720m after DaemonSets`."""
-    subject = (
-        f"{plural(count, 'pod')} of {group.owner}"
-        if group.count > 1 or not group.owner.startswith("pod/")
-        else group.owner
-    )
+    subject = pods_of(group, count)
     verb, each = ("needs", "") if count == 1 else ("need", " each")
     if any(tally in group.feeds for tally in group.avoids):
         return f"{subject} {verb} a node{each or ' to itself'} (anti-affinity or a host port)"

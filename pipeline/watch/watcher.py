@@ -74,11 +74,7 @@ class _Epoch:
                 return
             fields: Json = {}
             # A full outbox means that the watch threads were held up, so the view is old.
-            if (
-                down := sorted(self.down.copy())
-                or ["backlog"] * (len(changes) >= MOST_BUFFERED)
-                or ["ended"] * self._ended.is_set()
-            ):
+            if down := sorted(self.down.copy()) or ["backlog"] * (len(changes) >= MOST_BUFFERED):
                 fields["down"] = down
             if (latest := self._watcher.config_source())[0] != config:
                 config, by = latest

@@ -36,7 +36,9 @@ def main():
         cloud = Cloud(cluster.api, boot_seconds=5)
         cloud.add_pool("general", GENERAL, 2)
         pools = {"general": {"min": 1, "max": 10, "actuator": scale_actuator("general")}}
-        (folder / "config.yaml").write_text(yaml.safe_dump({"pool_label": "pool", "policy": {"idle_after": "30s"}, "pools": pools}))
+        (folder / "config.yaml").write_text(
+            yaml.safe_dump({"pool_label": "pool", "policy": {"idle_after": "30s"}, "pools": pools})
+        )
         (folder / "env").write_text(
             f'export KUBECONFIG="{cluster.kubeconfig}" FLEETSCALE_KAFKA={kafka.servers}\n'
             f'export FLEETSCALE_CONFIG="{folder}/config.yaml" PATH="$PATH:{cluster.bin}"\n'

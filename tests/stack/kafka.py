@@ -76,7 +76,11 @@ class Kafka:
         }
         properties = self.folder / f"broker-{index}.properties"
         properties.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
-        scram = [f"--add-scram=SCRAM-SHA-{bits}=[name={user},password={password_of(user)}]" for user in USERS for bits in (256, 512)]
+        scram = [
+            f"--add-scram=SCRAM-SHA-{bits}=[name={user},password={password_of(user)}]"
+            for user in USERS
+            for bits in (256, 512)
+        ]
         command = [*self._java, "kafka.tools.StorageTool", "format", "-t", self._cluster_id, "-c", properties]
         subprocess.run([*command, *(scram if secure else ())], check=True, capture_output=True)
         return Process([*self._java, "kafka.Kafka", properties], self.folder / f"broker-{index}.log")

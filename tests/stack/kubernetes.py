@@ -61,14 +61,24 @@ class Kubernetes:
             "--disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection",
         )  # fmt: skip
         self.wait_until_ready()
-        common = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=1000")
+        common = (
+            f"--kubeconfig={self.kubeconfig}",
+            "--leader-elect=false",
+            "--secure-port=0",
+            "--kube-api-qps=500",
+            "--kube-api-burst=1000",
+        )
         if self._wanted["kube-scheduler"]:
             self._run("kube-scheduler", *common)
         if self._wanted["kube-controller-manager"]:
-            self._run("kube-controller-manager", *common, "--flex-volume-plugin-dir=flex", f"--controllers={CONTROLLERS}")
+            self._run(
+                "kube-controller-manager", *common, "--flex-volume-plugin-dir=flex", f"--controllers={CONTROLLERS}"
+            )
 
     def wait_until_ready(self):
-        wait_for(lambda: self.api.cluster_uid() and self.api.find("/api/v1/namespaces/default"), "the API server", 120, Fault)
+        wait_for(
+            lambda: self.api.cluster_uid() and self.api.find("/api/v1/namespaces/default"), "the API server", 120, Fault
+        )
 
     def __enter__(self):
         try:
@@ -83,7 +93,14 @@ class Kubernetes:
             process.kill()
 
     def kubectl(self, *arguments, stdin=None):
-        command = [self.bin / "kubectl", "--kubeconfig", self.kubeconfig, "--cache-dir", self.folder / "cache", *arguments]
+        command = [
+            self.bin / "kubectl",
+            "--kubeconfig",
+            self.kubeconfig,
+            "--cache-dir",
+            self.folder / "cache",
+            *arguments,
+        ]
         done = subprocess.run(command, input=stdin, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -113,7 +130,9 @@ class Kubernetes:
             "group": group,
             "scope": "Namespaced" if namespaced else "Cluster",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": schema, "subresources": subresources}],
+            "versions": [
+                {"name": version, "served": True, "storage": True, "schema": schema, "subresources": subresources}
+            ],
         }
         # Groups under k8s.io need this; for ours it is ignored.
         metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
@@ -122,7 +141,9 @@ class Kubernetes:
 
         def served():
             listed = (self.api.find(f"/apis/{api_version}") or {}).get("resources", ())
-            return any(resource["name"] == plural for resource in listed) and self.api.find(f"/apis/{api_version}/{plural}")
+            return any(resource["name"] == plural for resource in listed) and self.api.find(
+                f"/apis/{api_version}/{plural}"
+            )
 
         wait_for(served, f"the {kind} CRD", ignoring=ApiError)
 
@@ -140,13 +161,29 @@ class Kubernetes:
     def clear(self):
         """Leaves no workload, node or volume for the next test."""
         for namespace in (n["metadata"]["name"] for n in self.api.items("/api/v1/namespaces")):
-            for path in ("/apis/apps/v1/{}/deployments", "/apis/apps/v1/{}/replicasets", "/apis/apps/v1/{}/daemonsets", "/apis/batch/v1/{}/jobs", "/api/v1/{}/persistentvolumeclaims", "/api/v1/{}/resourcequotas", "/api/v1/{}/events"):
+            for path in (
+                "/apis/apps/v1/{}/deployments",
+                "/apis/apps/v1/{}/replicasets",
+                "/apis/apps/v1/{}/daemonsets",
+                "/apis/batch/v1/{}/jobs",
+                "/api/v1/{}/persistentvolumeclaims",
+                "/api/v1/{}/resourcequotas",
+                "/api/v1/{}/events",
+            ):
                 self.api.call("DELETE", path.format(f"namespaces/{namespace}"), {"propagationPolicy": "Background"})
-            for version, plurals in ((manifests.CAPI, ("machinedeployments", "machinesets", "machines")), (manifests.KUEUE, ("workloads",))):
+            for version, plurals in (
+                (manifests.CAPI, ("machinedeployments", "machinesets", "machines")),
+                (manifests.KUEUE, ("workloads",)),
+            ):
                 for plural in plurals:
                     if self.api.find(path := f"/apis/{version}/namespaces/{namespace}/{plural}"):
                         self.api.call("DELETE", path)
-        for path in ("/api/v1/nodes", "/api/v1/persistentvolumes", f"/apis/{manifests.KUEUE}/admissionchecks", f"/apis/{manifests.KUEUE}/resourceflavors"):
+        for path in (
+            "/api/v1/nodes",
+            "/api/v1/persistentvolumes",
+            f"/apis/{manifests.KUEUE}/admissionchecks",
+            f"/apis/{manifests.KUEUE}/resourceflavors",
+        ):
             if self.api.find(path):
                 self.api.call("DELETE", path)
 
@@ -154,7 +191,11 @@ class Kubernetes:
             pods = self.pods()
             for pod in pods:
                 if pod["metadata"].get("finalizers"):
-                    self.api.call("PATCH", f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}", {"metadata": {"finalizers": None}})
+                    self.api.call(
+                        "PATCH",
+                        f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}",
+                        {"metadata": {"finalizers": None}},
+                    )
             for namespace in {pod["metadata"]["namespace"] for pod in pods}:
                 self.api.call("DELETE", f"/api/v1/namespaces/{namespace}/pods", {"gracePeriodSeconds": 0})
             return not pods

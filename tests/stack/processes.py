@@ -48,7 +48,9 @@ class Process:
 
     def start(self):
         with self.log.open("ab") as log:
-            self.child = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._options)
+            self.child = subprocess.Popen(
+                self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._options
+            )
 
     @property
     def alive(self):

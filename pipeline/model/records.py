@@ -1,0 +1,150 @@
+"""The fields of the log's records. They check what is read, and give the `changes` topic its JSON Schema."""
+
+from functools import cache
+from typing import Annotated, Any, Literal, NotRequired, Required
+
+from pydantic import AfterValidator, Field, TypeAdapter
+from typing_extensions import TypedDict
+
+from pipeline.model.events import Actuation
+from pipeline.model.quantity import MAX_AMOUNT
+from pipeline.model.times import LATEST
+
+MAX_DEPTH = 32
+NAME_PATTERN = r"[A-Za-z0-9_@.:/+=-]{1,253}"
+
+
+def _shallow(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        holders = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [inner for holder in holders for inner in holder]):
+            return value
+    raise ValueError(f"it nests over {MAX_DEPTH} levels")
+
+
+Document = Annotated[dict[str, Any], AfterValidator(_shallow)]
+Time = Annotated[int, Field(ge=0, le=LATEST, description="Milliseconds since 1970")]
+Amounts = Annotated[dict[str, Annotated[int, Field(ge=0, le=MAX_AMOUNT)]], Field(description="Millicores, or units")]
+Strings = dict[str, str]
+
+
+class Expression(TypedDict):
+    key: str
+    operator: str
+    values: list[str]
+
+
+class Owner(TypedDict):
+    kind: str
+    name: str
+    uid: str
+
+
+class ShapeFields(TypedDict, total=False):
+    """What the replicas of a pod share."""
+
+    namespace: str
+    labels: Strings
+    owner: Owner
+    role: Literal["daemon", "mirror"]
+    workload: str
+    protected: bool
+    claims: list[str]
+    requests: Amounts
+    rules: Document
+    broken: str
+
+
+class PodSet(TypedDict):
+    name: str
+    count: int
+    shape: ShapeFields | None
+
+
+class Keyed(TypedDict):
+    key: str
+    gone: NotRequired[bool]  # a deletion, with no other field
+
+
+class PodChange(Keyed, total=False):
+    kind: Required[Literal["Pod"]]
+    uid: str
+    shape: str
+    node: str
+    state: Literal["deleting", "finished"]
+    created: Time
+    gates: list[str]
+    message: str
+    nominated: str
+
+
+class ShapeChange(Keyed, ShapeFields):
+    kind: Literal["Shape"]
+
+
+class NodeChange(Keyed, total=False):
+    kind: Required[Literal["Node"]]
+    uid: str
+    created: Time
+    labels: Strings
+    taints: list[Strings]
+    allocatable: Amounts
+    ready: str
+    ready_changed: Time
+    cordoned: bool
+    protected: bool
+
+
+class WorkloadChange(Keyed, total=False):
+    kind: Required[Literal["Workload"]]
+    uid: str
+    created: Time
+    owner: Owner | None
+    pod_sets: list[PodSet]
+    object: Document
+
+
+class OtherChange(Keyed, total=False):
+    kind: Required[
+        Literal["DaemonSet", "Namespace", "PersistentVolumeClaim", "PersistentVolume", "StorageClass", "ResourceFlavor"]
+    ]
+    shape: ShapeFields
+    labels: Strings
+    volume: str
+    storage_class: str
+    deleting: bool
+    terms: list[list[Expression]] | None
+    waits: bool
+    node_selector: list[Expression]
+    tolerations: list[Strings]
+
+
+Change = Annotated[PodChange | ShapeChange | NodeChange | WorkloadChange | OtherChange, Field(discriminator="kind")]
+
+
+class Record(TypedDict):
+    """A record of the log, after zstd decompression."""
+
+    schema: int
+    type: Literal["begin", "changes", "end", "actuation", "retire", "reset"]
+    cluster: Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
+    epoch: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+    seq: Annotated[int, Field(ge=0, lt=2**62)]
+    ts: Time
+    uid: NotRequired[str]
+    recording: NotRequired[bool]
+    version: NotRequired[str]
+    config: NotRequired[Document]
+    by: NotRequired[str | None]
+    changes: NotRequired[list[Change]]
+    down: NotRequired[list[str]]
+    more: NotRequired[bool]
+    last: NotRequired[bool]
+    result: NotRequired[Actuation]
+    reason: NotRequired[str]
+
+
+@cache
+def record_reader() -> TypeAdapter[Record]:
+    return TypeAdapter(Record)

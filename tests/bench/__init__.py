@@ -1,0 +1,1 @@
+"""Benchmarks against peers; see docs/performance.md."""

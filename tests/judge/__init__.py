@@ -1,0 +1,1 @@
+"""A differential test of sizing against the real kube-scheduler."""

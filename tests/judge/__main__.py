@@ -1,0 +1,34 @@
+"""usage: python -m tests.judge FIRST_SEED COUNT [-v]"""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.judge.trial import Trial
+from tests.stack.kubernetes import Kubernetes
+
+
+def show(plan):
+    print("  plan:", {name: f"{len(p.stock.pool.hosts)}+{p.stock.new}" for name, p in plan.pools.items()})
+    for verdict, pods in plan.verdicts():
+        print(f"    {len(pods)} x {pods[0].key}: {verdict.name} {verdict.pool or ''} {verdict.reason[:160]}")
+
+
+def main(first, count, verbose):
+    total, disagreements = Counter(), 0
+    with tempfile.TemporaryDirectory() as folder, Kubernetes(Path(folder)) as cluster:
+        for seed in range(first, first + count):
+            verdict = Trial(cluster, seed, show if verbose else lambda plan: None).run()
+            total.update(verdict.figures)
+            disagreements += len(verdict.disagreements)
+            print(f"seed {seed}: {dict(verdict.figures)}", *verdict.disagreements, sep="\n  DISAGREES: ", flush=True)
+    empty, first_round = total["empty"] / max(total["bought"], 1), total["first_round"] / max(total["fixable"], 1)
+    print(dict(total))
+    print(
+        f"{disagreements} disagreements; {empty:.2%} of bought nodes empty; {first_round:.1%} of fixable pods bound in round 1"
+    )
+    return disagreements or empty > 0.01 or first_round < 0.9
+
+
+sys.exit(bool(main(int(sys.argv[1]), int(sys.argv[2]), "-v" in sys.argv)))

@@ -1,0 +1,102 @@
+import pytest
+
+from pipeline.inputs.clusters import snapshot_cluster
+from pipeline.inputs.config_file import Config
+from pipeline.inputs.objects import Entry
+from pipeline.model.names import HOSTNAME, KARPENTER_POOL, ZONE
+from pipeline.model.times import SECOND, parse_time
+from pipeline.sizing import round as sizing_round
+from tests.builders import (
+    GPU,
+    START,
+    TEMPLATE,
+    Lab,
+    added,
+    fixture_lines,
+    live,
+    node,
+    pod,
+    pods,
+    repelling,
+    snapshot,
+    spread,
+    verdict_counts,
+    workload,
+)
+
+POOL = {"template": TEMPLATE}
+GPU_POOL = {"template": {"allocatable": TEMPLATE["allocatable"] | {GPU: "1"}}}
+
+
+@pytest.mark.parametrize("case", fixture_lines("sizing"), ids=lambda case: case["name"])
+def test_labelled_snapshot(case):
+    entries = [Entry("case", "lab", None, None, item) for item in case["items"]]
+    plan = snapshot_cluster("lab", entries, Config(case["config"]), parse_time(case["now"])).plan()
+    expected, pools = case["expected"], {name: pool.entry() for name, pool in plan.pools.items()}
+    assert added(plan) == {name: count for name, count in expected["add"].items() if count}
+    assert verdict_counts(plan) == expected.get("verdicts", verdict_counts(plan))
+    for field in ("wanted", "idle"):
+        assert {name: pools[name][field] for name in expected.get(field, ())} == expected.get(field, {})
+    assert all(verdict.reason for verdict, _ in plan.verdicts())
+
+
+def zonal(*zones, **rules):
+    return {zone: POOL | {"zones": [zone], **rules} for zone in zones}
+
+
+CASES = {
+    "a full plain pool does not send a plain pod to a GPU node": ([pod("web")], {"plain": POOL | {"max": 0}, "gpu": GPU_POOL}, {}, {"limited": 1}),
+    "a plain pod may share a GPU node that is bought anyway": (
+        [pod("train", cpu="1", requests={GPU: "1"}), pod("web", cpu="1")], {"plain": POOL, "gpu": GPU_POOL}, {"gpu": 1}, {"needs_node": 2}),
+    "pods of two owners take freed room by age": (
+        [node("n1"), pod("a-1", "2", created=START - 3 * SECOND), pod("b-1", "1500m", created=START - 2 * SECOND), pod("a-2", "2"), pod("b-2", "1500m")],
+        {"general": {}}, {"general": 1}, {"fits_existing": 2, "needs_node": 2}),
+    "an unreadable pod holds up no other": ([pod("bad", cpu="lots"), pod("web")], {"general": POOL}, {"general": 1}, {"unknown": 1, "needs_node": 1}),
+    "affinity to a pod that is pending too": (
+        [pod("cache", cpu="1", affinity=repelling("db", kind="podAffinity")), pod("db", cpu="2")], {"general": POOL}, {"general": 1}, {"needs_node": 2}),
+    "pods that want only each other stay in one zone": (
+        pods("ring", 3, affinity=repelling("ring", ZONE, "podAffinity")), zonal("a", "b"), {"a": 3}, {"needs_node": 3}),
+    "spread over hostnames needs a node each beside a full node": (
+        [node("n1"), pod("full", "4", on="n1"), *pods("web", 3, cpu="1", topologySpreadConstraints=spread("web", HOSTNAME))],
+        {"general": {}}, {"general": 3}, {"needs_node": 3}),
+    "two groups that share a repelled label never share a node": (
+        [*pods("big", 2, cpu="2", app="web", affinity=repelling("web")), *pods("small", 2, cpu="1", app="web")],
+        {"general": POOL}, {"general": 3}, {"needs_node": 4}),
+    "an external pool is left its pods": (
+        [node("k1", pool="auto", labels={KARPENTER_POOL: "auto"}), pod("huge", "64"), pod("other", "64", nodeSelector={"pool": "none"})],
+        {}, {}, {"external": 1, "unfixable": 1}),
+    "what packing cannot take overflows into a counting pool": (
+        pods("web", 3), {"general": POOL | {"max": 1}, "market": {"strategy": "count"}}, {"general": 1, "market": 1}, {"needs_node": 3}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("objects", "pools", "nodes", "verdicts"), CASES.values(), ids=list(CASES))
+def test_case(objects, pools, nodes, verdicts):
+    plan = snapshot(objects, pools=pools).plan()
+    assert (added(plan), verdict_counts(plan)) == (nodes, verdicts)
+
+
+def test_a_workload_whose_flavor_is_not_in_the_input_adds_nothing_and_says_so():
+    train = workload("train", 2)
+    train["status"]["admission"]["podSetAssignments"][0]["flavors"] = {"cpu": "spot"}
+    plan = snapshot([train], pools={"general": POOL}, policy={"admission_checks": ["capacity"]}).plan()
+    assert (added(plan), plan.gangs[0].problem) == ({}, "ResourceFlavor spot is not in the input")
+
+
+def test_an_unfixable_pod_gets_every_failed_check_of_each_pool():
+    tainted = {"template": TEMPLATE | {"taints": [{"key": "spot", "effect": "NoSchedule"}]}}
+    ((verdict, _),) = (
+        snapshot([pod("web", "8", nodeSelector={"pool": "a"})], pools={"a": POOL, "b": tainted}).plan().verdicts()
+    )
+    too_small = "it needs 8 CPU and a new node has 4"
+    assert verdict.reason == f"a: {too_small}; b: no label pool=a, taint spot:NoSchedule is not tolerated, {too_small}"
+
+
+def test_what_the_work_budget_leaves_goes_into_later_rounds(monkeypatch):
+    monkeypatch.setattr(sizing_round, "WORK_BUDGET", 600)
+    demand = [pod(f"p{n}", app=f"app{n}", topologySpreadConstraints=spread(f"app{n}")) for n in range(20)]
+    lab = Lab(*demand, pools={"general": live(max=50, zones=["a"])})
+    assert 0 < lab.decision()["target"] < 20
+    assert {event["code"] for event in lab.of("diagnosis", verdict="limited")} == {"work_budget"}
+    lab.wait(20 * SECOND)
+    assert lab.decision()["target"] == 20
