@@ -1,6 +1,7 @@
 """The Faust app: `tables` reads the log, and `sizing` and `classify` follow it in lock step."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -14,6 +15,9 @@ from agents.stages import Stage
 from pipeline.telemetry import Health
 from pipeline.transport.access import Access
 from pipeline.transport.topics import GROUP
+
+
+log = logging.getLogger(__name__)
 
 
 def _credentials(access: Access) -> Any:
@@ -91,6 +95,9 @@ def build_app(
         app.consumer.stop_flow()
         partitions.keep_only_assigned()
 
+    async def on_revoked(*_: object, **__: object) -> None:
+        log.info("the group is rebalancing")
+
     async def housekeeping() -> None:
         while True:
             await asyncio.sleep(1)
@@ -99,6 +106,7 @@ def build_app(
 
     app.agent(changes, name="tables")(tables)
     table.on_recover(on_recover)
+    app.on_partitions_revoked.connect(on_revoked, weak=False)
     app.task(housekeeping)
     health.obstacle = partitions.obstacle
     return app, partitions

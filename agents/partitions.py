@@ -142,10 +142,11 @@ class Partitions:
             reader.start({("changes", partition): shard.next_offset})
             while shard.next_offset < offset:
                 for record in await asyncio.to_thread(reader.poll):
-                    if record.offset > shard.next_offset:
+                    if shard.next_offset == offset:
+                        break
+                    if record.offset != shard.next_offset:
                         return f"offsets {shard.next_offset} to {record.offset - 1} are gone from the log"
-                    if record.offset < offset:
-                        await self._fold(shard, partition, record.key, record.value)
+                    await self._fold(shard, partition, record.key, record.value)
         return None
 
     async def _start_afresh(self, partition: int, reason: str) -> _Owned:

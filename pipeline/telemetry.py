@@ -33,9 +33,14 @@ DECISION_LATENCY = Histogram(
     "From the watcher's record to the delivery of its decision",
     buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 30),
 )
-ACTUATIONS = Counter("fleetscale_actuations", "Actuation results", ["cluster", "outcome", "code"])
+ACTUATIONS = Counter("fleetscale_actuations", "Actuation results", ["cluster", "outcome"])
 REJECTED = Counter("fleetscale_rejected_records", "Rejected records and gaps", ["code"])
-AUDIT_USED = Gauge("fleetscale_audit_used_ratio", "The audit directory's size as a share of its limit")
+AUDIT_USED = Gauge("fleetscale_audit_used_ratio", "The audit directory's size as a share of where writing stops")
+
+
+# A series that appears with its first failure shows no increase, so an alert would miss that one.
+for _code in ("bad_record", "gap", "state_lost", "engine_error", "cluster_mismatch", "recording_refused"):
+    REJECTED.labels(_code)
 
 
 def now_ms() -> int:

@@ -1,17 +1,21 @@
 import os
 import subprocess
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import orjson
 import pytest
 from hypothesis import settings
+from kafka import KafkaProducer
 
+from tests.builders import fixture_text
 from tests.stack.install import Unavailable
 from tests.stack.kafka import Kafka
 from tests.stack.kubernetes import Kubernetes
 from tests.stack.processes import FLEETSCALE, Process
+from tests.world import World
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=int(os.environ.get("EXAMPLES", 60))
@@ -125,7 +129,44 @@ class Bus:
     def records(self, topic):
         return self.kafka.records(self.prefix + topic)
 
+    def drop_checkpoints(self):
+        with closing(KafkaProducer(bootstrap_servers=self.kafka.servers)) as producer:
+            for record in self.records("checkpoints"):
+                producer.send(record.topic, None, record.key, partition=record.partition)
+
+    def forget_progress(self):
+        """Rewinds the stopped agents to the start of the log."""
+        self.drop_checkpoints()
+        with self.kafka.admin() as admin:
+            admin.delete_groups([self.prefix + "agents"])
+
 
 @pytest.fixture
 def bus(kafka):
     return Bus(kafka)
+
+
+@pytest.fixture
+def world(k8s):
+    with World(k8s) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def story(tmp_path_factory):
+    """The recording and its config, as flags for `run` and `watch`."""
+    folder = tmp_path_factory.mktemp("story")
+    (folder / "story.jsonl").write_text(fixture_text("story"))
+    return "--from", folder / "story.jsonl", "--config", write_json(folder / "config.yaml", {"pool_label": "pool"})
+
+
+def events_of(process, kind, **fields):
+    """What `run -o json` has printed so far."""
+    events = json_lines(process.output().rpartition("\n")[0])
+    return [event for event in events if event["kind"] == kind and fields.items() <= event.items()]
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    data = tmp_path_factory.mktemp("demo") / "data"
+    return SimpleNamespace(data=data, text=fleetscale("demo", "--data", data).stdout)

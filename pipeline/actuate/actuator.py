@@ -18,7 +18,7 @@ from pipeline.model.base import Fault, Json
 from pipeline.model.config import Actuator, AsgActuator, ClusterConfig, LoggedConfig, WebhookActuator
 from pipeline.model.pauses import Pauses
 from pipeline.model.times import SECOND
-from pipeline.telemetry import Trouble, now_ms
+from pipeline.telemetry import ACTUATIONS, Trouble, now_ms
 from pipeline.watch.api import Api
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class ClusterActuator(Lane):
         self._started = False
         self._next_sweep = 0
         self._has_swept = False
+        ACTUATIONS.labels(name, "failed")  # so that the first failure shows as an increase
         self.trouble = Trouble(log, f"{name}: actuator")
 
     def start(self) -> None:

@@ -56,6 +56,7 @@ class AsgProvider:
 
     def _call(self, operation: str, service: str = "autoscaling", **arguments: object) -> Json:
         from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.parsers import ResponseParserError
 
         pauses = [4.0, 2.0, 0.5]
         while True:
@@ -69,8 +70,8 @@ class AsgProvider:
                         str(error)[:500]
                     ) from None
                 time.sleep(pauses.pop())
-            except BotoCoreError as error:
-                raise Fault(f"AWS: {error}") from None
+            except (BotoCoreError, ResponseParserError) as error:
+                raise Fault(f"AWS: {str(error)[:300]}") from None
 
     def _group(self) -> Json:
         name, updating = self._config.name, False

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from pipeline.actuate.provider import Refused
 from pipeline.actuate.results import Results
-from pipeline.model.base import MALFORMED, Fault, Json
+from pipeline.model.base import Fault, Json
 from pipeline.model.times import MINUTE, format_duration, parse_time
 from pipeline.telemetry import now_ms
 from pipeline.watch.api import Api
@@ -50,8 +50,9 @@ class Lane(ABC):
                     self.newest = {s: o for s, o in self.newest.items() if _rank(o)[0] > now_ms() - 2 * MAX_AGE}
             try:
                 self._handle(*taken) if taken else self.tend()
-            except (Fault, *MALFORMED) as error:
-                log.error("%s", error)  # The engine issues a decision again until it has a result.
+            except Exception as error:
+                # The lane must live on: the engine issues a decision again until it has a result.
+                log.error("%s", error, exc_info=not isinstance(error, Fault))
 
     def _handle(self, subject: str, order: Json) -> None:
         age = now_ms() - parse_time(order["ts"])
@@ -71,7 +72,8 @@ class Lane(ABC):
                     )
                 else:
                     self.apply(order)
-            except (Fault, *MALFORMED) as error:
+            except Exception as error:
+                log.debug("%s failed", order["id"], exc_info=True)
                 self.results.tell(
                     order, "failed", "refused" if isinstance(error, Refused) else "provider_error", str(error)
                 )

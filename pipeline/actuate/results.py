@@ -61,7 +61,7 @@ class Results:
             "removed": removed or [],
         }
         self._report(event, order["cluster_uid"])
-        ACTUATIONS.labels(order["cluster"], outcome, code).inc()
+        ACTUATIONS.labels(order["cluster"], outcome).inc()
         level = logging.WARNING if outcome == "failed" else logging.INFO
         log.log(level, "%s: %s: %s: %s", order["cluster"], order.get("pool") or order["subject"], outcome, reason)
         if event["pool"] and code != "cluster_mismatch" and (outcome == "failed" or before != after or removed):

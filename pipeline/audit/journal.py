@@ -245,7 +245,7 @@ class Journal:
                 used -= path.stat().st_size
                 path.unlink()
                 log.warning("deleted %s to stay within --max-size", path.name)
-        AUDIT_USED.set(used / most)
+        AUDIT_USED.set(0 if self._limits.delete_oldest else used / most)
         if not self._limits.delete_oldest and used > _WARN_AT * most:
             advice = "archive the oldest files, raise --max-size, or pass --delete-oldest"
             if used > most:

@@ -23,7 +23,8 @@ from pipeline.transport.control import Control
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_DECISIONS = 100_000
+# Far longer than a decision stays fresh.
+_REMEMBER_SECONDS = 300
 
 
 def publish_recording(access: Access, records: Iterator[tuple[str, bytes]]) -> None:
@@ -58,7 +59,7 @@ class _Orders:
     def __init__(self, access: Access, control: Control, actuators: dict[str, ClusterActuator]) -> None:
         self._access, self._actuators = access, actuators
         self._partitions = sorted({control.partition(name) for name in actuators})
-        self._seen: OrderedDict[str, None] = OrderedDict()
+        self._seen: OrderedDict[str, float] = OrderedDict()
         self.trouble = Trouble(log, "reading decisions")
         self.caught_up = False
 
@@ -75,15 +76,15 @@ class _Orders:
         except MALFORMED as error:
             log.warning("record %d of %s is skipped: %r", record.offset, record.topic, error)
             return
-        self._seen[decision] = None
-        if len(self._seen) > _REMEMBERED_DECISIONS:
+        self._seen.setdefault(decision, time.monotonic())
+        while self._seen and next(iter(self._seen.values())) < time.monotonic() - _REMEMBER_SECONDS:
             self._seen.popitem(last=False)
 
     def follow(self, service: Service) -> None:
         while not service.stop.is_set():
             try:
                 with Reader(self._access) as reader:
-                    for topic, back in (("actuations", 3 * MAX_AGE), ("decisions", 2 * MAX_AGE)):
+                    for topic, back in (("actuations", 2 * MAX_AGE), ("decisions", MAX_AGE)):
                         reader.start(reader.offsets_at([(topic, part) for part in self._partitions], now_ms() - back))
                         for record in reader.catch_up():
                             self._read(record)

@@ -63,8 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ApiError):
             while (left := deadline - time.monotonic()) > 0:
                 lines, version = store.lines_after(plural, version, left)
-                if lines:
-                    self._chunk(b"".join(lines))
+                for line in lines:
+                    self._chunk(line)
         self._chunk(
             orjson.dumps({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(version)}}}) + b"\n"
         )

@@ -31,6 +31,8 @@ class Board:
         self.resources = sorted({name for group in groups for name, _ in group.shape.requests})
         self.placements: list[Placement] = []
         self.work = 0  # roughly microseconds, counted from the input alone
+        # Templates of nodes that later placements will add, whose zones count for spread from the start.
+        self.foreseen: list[Host] = []
         self.open = fleet.ready.copy()
         self.spare = 0  # open rows that are not Ready nodes
         self._free = np.zeros((len(self.resources), self.registered), dtype=np.int64)

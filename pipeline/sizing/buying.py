@@ -12,7 +12,6 @@ from pipeline.sizing.patterns import Item, Pattern, lower_bound, node_count, pac
 from pipeline.sizing.seating import Seating, pods_that_fit, seat
 from pipeline.sizing.supply import Limit, Reach, Stock, Supply
 
-
 # Below this much work, a round may try another way of placing the same pods.
 _SMALL_ROUND = 50_000
 

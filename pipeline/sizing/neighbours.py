@@ -81,7 +81,10 @@ class _Spread(_Rule):
         self._rows = board.admitting(self._counted_nodes)
         super().__init__(board, group, tally)
         key = spread.term.topology_key
-        self._named = set() if key in PER_NODE else board.domains(key, self._rows)
+        self._named: set[Hashable] = set()
+        if key not in PER_NODE:
+            foreseen = (host for host in board.foreseen if self._counted_nodes.admits(host.labels, host.taints))
+            self._named = board.domains(key, self._rows) | {host.labels[key] for host in foreseen}
         self._domains = int(self._rows.sum()) if key in PER_NODE else len(self._named)
         self._find_floor()
 
@@ -110,6 +113,9 @@ class _Spread(_Rule):
         super().add(domain, count)
         if self._at_floor <= 0:
             self._find_floor()
+
+    def is_overdrawn(self, host: Host, row: int) -> bool:
+        return self.counts.get(self.board.domain(self.key, host, row), 0) > self.floor + self._spread.max_skew
 
     def opened(self, host: Host, row: int) -> None:
         domain = self.board.domain(self.key, host, row)
@@ -164,6 +170,11 @@ class Neighbours:
 
     def objections(self, host: Host, row: int) -> Iterator[str]:
         return (str(rule) for rule in self._rules if not self.quota([rule], host, row))
+
+    def is_overdrawn(self, rows: list[int]) -> bool:
+        """Whether zones that came after the pods on these rows have left those pods beyond their skew."""
+        wide = [spread for spread in self._spreads if spread.key not in PER_NODE and spread.counts_itself]
+        return any(spread.is_overdrawn(self._board.hosts[row], row) for spread in wide for row in rows)
 
     def node_floors(self) -> list[int]:
         """When these rise, nodes that spread had closed may take pods again."""

@@ -68,7 +68,7 @@ class _Round:
             and not self._buyer.has_options(g)
             and (self._counting_pool(g) or verdicts.beyond_packing(board, g))
         }
-        strategy = Strategy(supply, self._buyer, self._groups, elsewhere)
+        strategy = Strategy(board, supply, self._buyer, self._groups, elsewhere)
         strategy.run()
         placed = verdicts.tally_placements(board, supply, board.placements, on_ready_at_once)
         for group in self._groups:

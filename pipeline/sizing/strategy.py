@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pipeline.sizing.board import Board
 from pipeline.sizing.buying import Buyer
 from pipeline.sizing.groups import Gang, Group
+from pipeline.sizing.neighbours import Neighbours
 from pipeline.sizing.seating import seat
 from pipeline.sizing.supply import Reach, Supply
 
@@ -34,9 +35,10 @@ def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None
 
 
 class Strategy:
-    def __init__(self, supply: Supply, buyer: Buyer, groups: list[Group], elsewhere: set[Group]) -> None:
+    def __init__(self, board: Board, supply: Supply, buyer: Buyer, groups: list[Group], elsewhere: set[Group]) -> None:
         """`elsewhere`: groups that only a pool we do not pack could take; a gang does not wait for them."""
         self._supply, self._buyer, self._elsewhere = supply, buyer, elsewhere
+        self._board = board
         self._groups = [group for group in groups if group.left]
         self.blocked: set[Gang] = set()
 
@@ -65,12 +67,24 @@ class Strategy:
     def _is_incomplete(self, gang: Gang) -> bool:
         return any(group.left for group in gang.groups if group not in self._elsewhere)
 
+    def _breaks_spread(self, first_placement: int) -> bool:
+        board = self._board
+        opens_zone = any(not stock.pool.zone_sizes[zone] for stock, zone, _ in self._supply.openings)
+        placements = board.placements[first_placement:] if opens_zone else ()
+        return any(group.spreads and Neighbours(board, group).is_overdrawn(rows) for group, rows, _ in placements)
+
     def _place(self, way: Way) -> tuple[int, int]:
         """Returns the pods left over that some pool fits, and the nodes bought."""
         supply, groups = self._supply, self._groups
-        self.blocked = set()
+        self.blocked, self._board.foreseen = set(), []
         mark = supply.mark()
         self._buy(groups, way)
+        if self._breaks_spread(mark[0]):
+            # The nodes all come at once, so a zone that is new holds back every group, not just later ones.
+            self._board.foreseen = list(dict.fromkeys(self._board.hosts[self._board.registered :]))
+            supply.undo(mark)
+            self._buyer.extend_budget()
+            self._buy(groups, way)
         left_out = [group for group in groups if group.left and self._buyer.has_options(group)]
         outranked = (
             left_out

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import orjson
 
 from pipeline import __version__
-from pipeline.model.base import MALFORMED, Fault, Json
+from pipeline.model.base import Fault, Json
 from pipeline.model.wire import Stream
 from pipeline.telemetry import LISTINGS, RECORDS, WATCH_UP, Trouble, now_ms
 from pipeline.watch.api import Api, ApiError
@@ -106,7 +106,8 @@ class _Epoch:
                 if error.status in (404, 410):
                     self.end(f"the watch of {kind} cannot go on ({error})")
                 self.down[kind], failures = str(error), failures + 1
-            except (Fault, *MALFORMED) as error:
+            except Exception as error:
+                # A thread that died unseen would leave its watch looking healthy.
                 self.end(f"the watch of {kind} failed: {error}")
             if failures:
                 self.down.setdefault(kind, "reconnecting")
@@ -186,7 +187,8 @@ class Watcher:
                     epoch.run()
                 if not self._stopped.is_set():
                     log.info("%s: listing again: %s", self.name, epoch.end_reason)
-            except (Fault, *MALFORMED) as error:
+            except Exception as error:
+                log.debug("%s: the epoch failed", self.name, exc_info=True)
                 self.trouble.report(error)
             if self._epoch:
                 self._epoch.end("failed")

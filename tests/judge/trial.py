@@ -71,14 +71,24 @@ class Trial:
         while unbound:
             for pod in unbound:
                 path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}"
-                with suppress(ApiError):  # It may have been bound just now.
-                    unchanged = {"resourceVersion": pod["metadata"]["resourceVersion"]}
-                    self.cluster.api.call("DELETE", path, {"preconditions": unchanged})
-                    self.cluster.create(manifests[pod["metadata"]["name"]])
+                self._make_anew(path, manifests[pod["metadata"]["name"]])
             before, unbound = unbound, self._unbound()
             if len(unbound) == len(before):
                 break
         return unbound
+
+    def _make_anew(self, path, manifest):
+        """Unless it has been bound just now. A deletion can fail half done, when the scheduler writes too."""
+        api = self.cluster.api
+        while pod := api.find(path):
+            deleting = pod["metadata"].get("deletionTimestamp")
+            if pod["spec"].get("nodeName") and not deleting:
+                return
+            unchanged = {} if deleting else {"resourceVersion": pod["metadata"]["resourceVersion"]}
+            with suppress(ApiError):
+                api.call("DELETE", path, {"preconditions": unchanged, "gracePeriodSeconds": 0})
+                break
+        self.cluster.create(manifest)
 
     def _plan(self):
         entries = list_cluster(self.cluster.api, "judge", print)

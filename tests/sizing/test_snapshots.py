@@ -62,6 +62,13 @@ CASES = {
     "two groups that share a repelled label never share a node": (
         [*pods("big", 2, cpu="2", app="web", affinity=repelling("web")), *pods("small", 2, cpu="1", app="web")],
         {"general": POOL}, {"general": 3}, {"needs_node": 4}),
+    "a zone that another group opens holds back spread that was placed first": (
+        [*pods("web", 3, nodeSelector={"pool": "a"}, topologySpreadConstraints=spread("web", nodeAffinityPolicy="Ignore")), pod("db", nodeSelector={"pool": "b"})],
+        zonal("a", "b"), {"a": 1, "b": 1}, {"needs_node": 2, "unfixable": 2}),
+    "a few small pods use the nodes that a large group needs anyway": (
+        [*pods("small", 2, cpu="100m", nodeSelector={ZONE: "a"}, affinity=repelling("small"), tolerations=[{"operator": "Exists"}]), *pods("web", 4, topologySpreadConstraints=spread("web"))],
+        {"wide": POOL | {"zones": ["a", "b"]}, "spot": {"priority": 5, "zones": ["a"], "template": TEMPLATE | {"taints": [{"key": "spot", "effect": "NoSchedule"}]}}},
+        {"wide": 4}, {"needs_node": 6}),
     "an external pool is left its pods": (
         [node("k1", pool="auto", labels={KARPENTER_POOL: "auto"}), pod("huge", "64"), pod("other", "64", nodeSelector={"pool": "none"})],
         {}, {}, {"external": 1, "unfixable": 1}),

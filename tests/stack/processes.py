@@ -27,7 +27,7 @@ def free_port():
             return port
 
 
-def wait_for(condition, what="a condition", seconds=90, ignoring=()):
+def wait_for(condition, what="a condition", seconds=60, ignoring=()):
     """Returns the condition's first true value. The limit only ends a test that hangs; it measures nothing."""
     deadline, last_error = time.monotonic() + seconds, None
     while time.monotonic() < deadline:

@@ -1,0 +1,16 @@
+# Build from the repository's root: docker build -f deploy/Dockerfile -t fleetscale .
+FROM python:3.11-slim AS build
+WORKDIR /src
+COPY pyproject.toml requirements.lock README.md ./
+COPY pipeline pipeline
+COPY agents agents
+RUN python -m venv --without-pip /opt/fleetscale \
+ && pip --python /opt/fleetscale/bin/python install --no-cache-dir -c requirements.lock ".[aws]"
+
+FROM python:3.11-slim
+COPY --from=build /opt/fleetscale /opt/fleetscale
+RUN install -d -o 65532 -g 65532 /data /fleet
+ENV PATH=/opt/fleetscale/bin:$PATH USER=fleetscale
+USER 65532:65532
+WORKDIR /data
+ENTRYPOINT ["fleetscale"]

@@ -1,0 +1,43 @@
+{{- define "fleetscale.watchRules" -}}
+- {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+- {apiGroups: [""], resources: [pods, nodes, namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+- {apiGroups: [kueue.x-k8s.io], resources: [workloads, resourceflavors], verbs: [list, watch]}
+{{- end }}
+
+{{- define "fleetscale.actuateRules" -}}
+- {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+- {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
+- {apiGroups: [""], resources: [pods], verbs: [list]}
+{{- $config := .Values.cluster.config }}
+{{- with dig "clusters" (toString .Values.cluster.name) "policy" "admission_checks" (dig "policy" "admission_checks" list $config) $config }}
+- {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get]}
+- {apiGroups: [kueue.x-k8s.io], resources: [workloads/status], verbs: [patch]}
+- {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks], resourceNames: {{ toJson . }}, verbs: [get]}
+- {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks/status], resourceNames: {{ toJson . }}, verbs: [patch]}
+{{- end }}
+{{- end }}
+
+{{- define "fleetscale.scaleRules" -}}
+{{- $names := toJson (required "each of actuate.scaleTargets needs names" .names) -}}
+- {apiGroups: [{{ .apiGroup }}], resources: [{{ .resource }}], resourceNames: {{ $names }}, verbs: [get]}
+- {apiGroups: [{{ .apiGroup }}], resources: [{{ .resource }}/scale], resourceNames: {{ $names }}, verbs: [get, patch]}
+{{- if has .resource (list "machinedeployments" "machinesets") }}
+- {apiGroups: [{{ .apiGroup }}], resources: [{{ .resource }}], resourceNames: {{ $names }}, verbs: [patch]}
+- {apiGroups: [{{ .apiGroup }}], resources: [machinesets], verbs: [list]}
+- {apiGroups: [{{ .apiGroup }}], resources: [machines], verbs: [list, patch]}
+{{- end }}
+{{- end }}
+
+{{- if .Values.cluster.name }}
+{{- include "fleetscale.grant" (dict "root" . "role" "watch" "name" "watch" "rules" (include "fleetscale.watchRules" . | fromYamlArray)) }}
+{{- if .Values.actuate.enabled }}
+{{- include "fleetscale.grant" (dict "root" . "role" "actuate" "name" "actuate" "rules" (include "fleetscale.actuateRules" . | fromYamlArray)) }}
+{{- $events := `[{apiGroups: [""], resources: [events], verbs: [create]}]` | fromYamlArray }}
+{{- include "fleetscale.grant" (dict "root" . "role" "actuate" "name" "events" "namespace" "default" "rules" $events) }}
+{{- range $index, $target := .Values.actuate.scaleTargets }}
+{{- include "fleetscale.grant" (dict "root" $ "role" "actuate" "name" (printf "scale-%d" $index) "namespace" $target.namespace "rules" (include "fleetscale.scaleRules" $target | fromYamlArray)) }}
+{{- end }}
+{{- end }}
+{{- end }}

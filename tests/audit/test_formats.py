@@ -1,0 +1,70 @@
+"""What users stored must open in every later release."""
+
+import shutil
+from pathlib import Path
+
+import orjson
+import pytest
+from jsonschema import Draft202012Validator
+
+from pipeline.audit import store
+from pipeline.audit.journal import Journal, Limits
+from pipeline.audit.replay import Replay
+from pipeline.audit.schemas import topic_schemas
+from pipeline.audit.verify import verify
+from pipeline.engine import checkpoint
+from pipeline.model import wire
+from pipeline.model.events import EVENT_TYPES, TOPIC_OF
+from pipeline.model.pauses import Switch
+from tests.conftest import FIXTURES, fleetscale, json_lines
+
+FORMATS = FIXTURES / "formats"
+SCHEMAS = Path(__file__).parents[2] / "docs" / "schemas"
+
+
+def test_an_audit_directory_of_format_1_verifies_exports_and_can_be_continued(tmp_path):
+    data = shutil.copytree(FORMATS / "audit-v1", tmp_path / "data")
+    result = verify(Replay(data))
+    assert result.matched + result.not_recomputed > 30
+    assert "admission.parquet" in fleetscale("export", data, "--to", tmp_path / "out").stdout
+    journal = Journal(data, Limits(), lambda step, shard: None, lambda event: None)
+    assert sorted(journal.shards[0].clusters) == ["batch", "ml", "shop"]
+    journal.close(clean=True)
+    assert verify(Replay(data)).entries > result.entries
+
+
+def test_a_checkpoint_of_format_1_keeps_its_learnt_templates():
+    cluster = checkpoint.load((FORMATS / "checkpoint-v1.zst").read_bytes()).clusters["ml"]
+    assert (len(cluster.tables.nodes), cluster.fleet().pools["gpu"].learnt.node["allocatable"]["nvidia.com/gpu"]) == (
+        4,
+        4,
+    )
+
+
+def test_a_record_and_a_pause_of_format_1_are_read():
+    assert {change["kind"] for change in wire.decode((FORMATS / "record-v1.zst").read_bytes())["changes"]} == {
+        "Pod",
+        "Shape",
+    }
+    assert Switch.read(orjson.loads((FORMATS / "pause-v1.json").read_bytes()))[:3] == ("shop", "general", True)
+
+
+def test_the_published_schemas_are_those_of_the_code():
+    assert {
+        path.name.partition(".")[0]: orjson.loads(path.read_bytes()) for path in SCHEMAS.iterdir()
+    } == topic_schemas()
+
+
+@pytest.mark.parametrize("source", ["story", "demo", "format 1"])
+def test_real_output_meets_the_schemas(source, stored_story, demo):
+    validators = {topic: Draft202012Validator(schema) for topic, schema in topic_schemas().items()}
+    folder = {"story": stored_story, "demo": demo.data, "format 1": FORMATS / "audit-v1"}[source]
+    entries = [entry for path in store.list_files(folder) for entry in store.read_entries(path, "input", "event")]
+    assert entries
+    for entry in entries:
+        if entry.kind == "input":
+            validators["changes"].validate(wire.decode(entry.body))
+        else:
+            (event,) = json_lines(entry.body.decode())
+            validators[TOPIC_OF[event["kind"]]].validate(event)
+            assert set(event) == EVENT_TYPES[event["kind"]].__required_keys__

@@ -1,0 +1,29 @@
+"""usage: python -m tests.bench SEED [PART...]"""
+
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from pipeline.engine import tune_collector
+from tests.bench import agents, growth, packing, reaction, report, watcher
+from tests.stack.kafka import Kafka
+
+tune_collector()
+seed = int(sys.argv[1])
+with ExitStack() as stack:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    kafka = cache(lambda: stack.enter_context(Kafka(folder)))
+    parts = {
+        "start": lambda: growth.start_up(folder),
+        "packing": lambda: packing.run(seed),
+        "growth": lambda: growth.run(folder, seed),
+        "watcher": lambda: watcher.run(kafka(), folder, seed),
+        "agents": lambda: agents.throughput(kafka(), folder, seed),
+        "takeover": lambda: agents.takeover_and_burst(kafka(), folder, seed),
+        "reaction": lambda: reaction.run(kafka(), folder, seed),
+    }
+    for name in sys.argv[2:] or parts:
+        parts[name]()
+sys.exit(f"Missed: {', '.join(report.missed)}" if report.missed else 0)

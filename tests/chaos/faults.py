@@ -1,0 +1,129 @@
+"""Each fault is a generator: it strikes, yields how many seconds it lasts, and then mends what a supervisor would not."""
+
+import resource
+import signal
+import time
+from contextlib import suppress
+
+import urllib3
+
+from pipeline.sim.server import serve_stores
+from tests.chaos.fleet import SESSION_SECONDS, WitnessedCluster
+from tests.conftest import write_json
+from tests.stack.processes import wait_for
+
+WORKERS, WATCHERS = ("agents-a", "agents-b"), ("watch-a", "watch-b")
+ROLES = (*WORKERS, *WATCHERS, "actuate", "audit")
+
+
+def probe(fleet, name, path):
+    with suppress(urllib3.exceptions.HTTPError):
+        return (
+            urllib3.request("GET", f"http://127.0.0.1:{fleet.ports[name]}/{path}", retries=False, timeout=5).status
+            == 200
+        )
+    return False
+
+
+def _started(fleet, name):
+    """Its signal handlers are in place."""
+    wait_for(lambda: probe(fleet, name, "healthz"), f"{name} to start", 120)
+    return fleet.roles[name]
+
+
+def kill_9(fleet, rng, name):
+    fleet.roles[name].signal(signal.SIGKILL)
+    yield 1
+
+
+def sigterm(fleet, rng, name):
+    child, started = _started(fleet, name).child, time.monotonic()
+    child.terminate()
+    child.wait(60)
+    fleet.drain_seconds.append(time.monotonic() - started)
+    yield 0
+
+
+def kill_mid_checkpoint(fleet, rng, name):
+    _started(fleet, name).signal(signal.SIGUSR1)
+    yield 4
+
+
+def stall_past_the_group_timeout(fleet, rng, name):
+    child = fleet.roles[name].child
+    child.send_signal(signal.SIGSTOP)
+    yield SESSION_SECONDS + 4
+    child.send_signal(signal.SIGCONT)
+
+
+def worker_joins_and_leaves(fleet, rng, name):
+    fleet.start_worker(name)
+    yield 8
+    fleet.release(name).terminate()
+
+
+def second_watcher_comes_and_goes(fleet, rng, name):
+    fleet.start_watcher(name, [rng.choice(list(fleet.clusters))])
+    yield 8
+    fleet.release(name).kill()
+
+
+def two_clusters_under_one_name(fleet, rng, name):
+    victim = rng.choice(list(fleet.clusters))
+    fleet.start_watcher(
+        name, [victim], write_json(fleet.folder / "impostor", serve_stores({victim: WitnessedCluster().store}))
+    )
+    yield 6
+    fleet.release(name).kill()
+
+
+def clock_jumps(fleet, rng, name):
+    child = _started(fleet, name).child
+    child.send_signal(signal.SIGUSR2)
+    yield 6
+    child.send_signal(signal.SIGUSR2)
+
+
+def disk_fills(fleet, rng, name):
+    """Its writes fail from here on, until it is restarted."""
+    with suppress(ProcessLookupError):
+        resource.prlimit(_started(fleet, name).child.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    yield 3
+
+
+def _brokers_down(fleet, brokers, seconds):
+    for broker in brokers:
+        broker.kill()
+    yield seconds
+    for broker in brokers:
+        broker.start()
+    yield 15
+
+
+def broker_restarts(fleet, rng, _):
+    return _brokers_down(fleet, [rng.choice(fleet.kafka.brokers)], 0)
+
+
+def one_broker_is_lost_for_a_minute(fleet, rng, _):
+    return _brokers_down(fleet, [rng.choice(fleet.kafka.brokers)], 60)
+
+
+def all_brokers_are_down_for_a_minute(fleet, rng, _):
+    return _brokers_down(fleet, fleet.kafka.brokers, 60)
+
+
+# Each fault with its weight, and what it may strike. One thing suffers one fault at a time.
+FAULTS = {
+    kill_9: (10, ROLES),
+    sigterm: (3, ROLES),
+    kill_mid_checkpoint: (3, WORKERS),
+    stall_past_the_group_timeout: (2, WORKERS),
+    worker_joins_and_leaves: (2, ["agents-extra"]),
+    second_watcher_comes_and_goes: (2, ["watch-extra"]),
+    two_clusters_under_one_name: (1, ["watch-impostor"]),
+    clock_jumps: (2, WATCHERS),
+    disk_fills: (1, ["audit"]),
+    broker_restarts: (1, ["kafka"]),
+    one_broker_is_lost_for_a_minute: (0, ["kafka"]),
+    all_brokers_are_down_for_a_minute: (0, ["kafka"]),
+}
