@@ -25,6 +25,7 @@ LONGEST_STEP = 5 * SECOND
 TAKEOVER_AFTER = 10 * SECOND
 COMPLAIN_EVERY = 30 * SECOND
 ROUND_EVERY = SECOND
+CHEAP_ROUND = 25  # milliseconds
 MOST_DIAGNOSES = 5000
 _MOST_LISTINGS = 2
 _MOST_REMEMBERED_EPOCHS = 16
@@ -233,11 +234,11 @@ class Cluster:
         self._fleet = None if result["removed"] else self._fleet
 
     def _is_round_due(self) -> bool:
-        """A costly round earns a rest as long as itself, or five times that if no pod was refused since."""
+        """A costly round earns a rest of twice its length, or of five times if no pod was refused since."""
         memory = self.memory
         rested, cost = memory.now - memory.last_round, memory.last_work // 1000
         if memory.urgent:
-            return cost < 50 or rested >= cost
+            return cost < CHEAP_ROUND or rested >= 2 * cost
         return rested >= max(ROUND_EVERY, 5 * cost) and (memory.changed or memory.now >= memory.wake)
 
     def fleet(self) -> Fleet:
@@ -268,7 +269,10 @@ class Cluster:
         # After a purchase, the next round finds the pods waiting for it, and starts its timeout.
         bought = not self.link.recording and any(p.stock.new and p.stock.pool.live for p in plan.pools.values())
         memory.changed, memory.urgent = plan.unfinished or bought, False
-        memory.last_round, memory.last_work = memory.now, plan.board.work + 2 * len(self.tables.waiting)
+        memory.last_round, memory.last_work = (
+            memory.now,
+            plan.board.work + 2 * len(self.tables.waiting) + 10 * len(plan.groups),
+        )
         memory.wake = min(clock.wake, fleet.expires)
 
     def classify(self, step: Step) -> None:

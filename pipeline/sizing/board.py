@@ -112,6 +112,11 @@ class Board:
         templates = list(self._templates)
         return {host.labels[key] for host in hosts + [templates[code] for code in np.flatnonzero(np.bincount(planned))]}
 
+    def most_free(self) -> list[int]:
+        """A pod that asks for more than this fits no registered node."""
+        free = self._free[:, : self.registered] + (0 if self._preemptible is None else self._preemptible)
+        return [int(most) for most in free.max(axis=1, initial=0)]
+
     def free_for(self, group: Group) -> Numbers:
         free = self._free[:, : len(self.hosts)]
         if self._preemptible is not None and not group.shape.rules.never_preempts:

@@ -23,6 +23,7 @@ class Seating:
         self._taken: dict[int, int] = {}
         self._lanes: dict[tuple[str | None, ...], deque[int]] = {}
         self._parked: list[int] = []
+        # Without such rules, each candidate takes at least one pod.
         plain = not (group.avoids or group.wants or group.spreads or board.spare)
         for row, room in zip(*board.candidates(group, rows, self.left if plain else None), strict=True):
             self._offer(row, room)

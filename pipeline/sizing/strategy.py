@@ -1,6 +1,7 @@
 """The order in which one round places its groups."""
 
 from itertools import groupby
+from operator import le
 from typing import NamedTuple
 
 from pipeline.sizing.board import Board
@@ -27,10 +28,11 @@ def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None
         turns = [(group, len(list(run))) for group, run in groupby(queue, key=lambda entry: entry[-1])]
     if not board.registered:
         return
+    most_free = board.most_free()
     for group, count in turns:
         if group.nominated:
             board.place(group, [board.fleet.rows[group.nominated]], [count])
-        elif not buyer.out_of_time:
+        elif all(map(le, group.size, most_free)) and not buyer.out_of_time:
             seat(board, group, board.fleet.ready, count)
 
 

@@ -1,0 +1,58 @@
+PYTHON ?= python3
+SEED ?= 1
+BIN = .venv/bin
+
+.PHONY: install demo test test-all lint stack judge chaos churn bench lock
+
+install: .venv/installed
+	@$(BIN)/python -m compileall -q pipeline agents
+
+.venv/installed: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fleetscale needs Python 3.11 or newer; set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c requirements.lock -e '.[aws,parquet]'
+	@touch $@
+
+.venv/dev: .venv/installed
+	$(BIN)/pip install -q -c requirements.lock -e '.[dev]'
+	@touch $@
+
+# Quix Streams pins other versions of our libraries, so it gets an environment of its own.
+.venv-peers/installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q quixstreams==3.28.1 zstandard
+	@touch $@
+
+demo: install
+	@$(BIN)/fleetscale demo
+
+test: install .venv/dev
+	$(BIN)/pytest -q -m 'not slow'
+
+test-all: install .venv/dev
+	$(BIN)/pytest -q
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+stack: install .venv/dev
+	$(BIN)/python -m tests.stack
+
+judge: install .venv/dev
+	$(BIN)/python -m tests.judge $(SEED) 200
+
+chaos: install .venv/dev
+	$(BIN)/python -m tests.chaos faults $(SEED) 200
+
+churn: install .venv/dev
+	$(BIN)/python -m tests.chaos churn $(SEED) 20
+
+bench: install .venv/dev .venv-peers/installed
+	$(BIN)/python -m tests.bench $(SEED) $(PARTS)
+
+lock: .venv/dev
+	$(BIN)/pip install -q uv
+	$(BIN)/uv pip compile -q pyproject.toml --all-extras --universal --python-version 3.11 --no-header --no-annotate -o requirements.lock
