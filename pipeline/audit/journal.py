@@ -25,6 +25,7 @@ from pipeline.telemetry import AUDIT_USED, Trouble, now_ms
 log = logging.getLogger(__name__)
 
 ROLL_AFTER_SECONDS = 6 * 3600
+HEAD_EVERY_SECONDS = 60
 _WARN_AT = 0.8
 
 
@@ -50,7 +51,7 @@ class Journal:
         self.places: dict[tuple[str, int], int] = {}
         self._saved_places: dict[tuple[str, int], int] = {}
         self._number = self._n = self._written = 0
-        self._head = store.NO_HASH
+        self._head = self._announced = store.NO_HASH
         self._previous: sqlite3.Connection | None = None
         self._filling = Trouble(log, str(directory))
         self._opened_at = self._measured_at = time.monotonic()
@@ -76,8 +77,12 @@ class Journal:
                 f"{self._directory}: cannot write the audit files: {getattr(error, 'strerror', None) or error}"
             ) from None
 
-    @property
-    def head(self) -> Json:
+    def announce_head(self) -> Json | None:
+        """Logs the chain's head and returns it, if it has moved."""
+        if self._announced == self._head:
+            return None
+        self._announced = self._head
+        log.info("the chain's head is entry %d, %s", self._n, self._head.hex())
         return {"schema": 1, "kind": "head", "file": self._number, "n": self._n, "hash": self._head.hex()}
 
     def _connect(self, path: Path) -> sqlite3.Connection:

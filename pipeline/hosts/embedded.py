@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.audit.journal import Journal, Limits
+from pipeline.audit.journal import HEAD_EVERY_SECONDS, Journal, Limits
 from pipeline.engine.shard import Shard
 from pipeline.hosts.mailbox import Mailbox
 from pipeline.hosts.parts import Watchers, check_credentials, make_actuators, result_record, retire_record
@@ -134,7 +134,7 @@ def run_live(
     for actuator in actuators.values():
         actuator.start()
     try:
-        tended = time.monotonic()
+        tended = headed = time.monotonic()
         while not service.stop.is_set():
             drain(0.25)
             if time.monotonic() - tended >= 1:
@@ -142,6 +142,9 @@ def run_live(
                 service.health.beat()
                 live.reload()
                 read_mail()
+            if time.monotonic() - headed >= HEAD_EVERY_SECONDS:
+                headed = time.monotonic()
+                journal.announce_head()
     finally:
         service.stop.set()
         watchers.stop()

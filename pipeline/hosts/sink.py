@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from pipeline.audit.journal import Journal
+from pipeline.audit.journal import HEAD_EVERY_SECONDS, Journal
 from pipeline.engine import checkpoint
 from pipeline.engine.shard import Shard
 from pipeline.hosts.service import Service
@@ -23,7 +23,6 @@ from pipeline.web.view import FleetView
 
 log = logging.getLogger(__name__)
 
-HEAD_EVERY_SECONDS = 60
 _LOOK_EVERY_SECONDS = 3
 
 
@@ -35,7 +34,6 @@ class Sink:
         self._trouble = Trouble(log, "reading from Kafka")
         self._lost: set[int] = set()  # partitions that are paused until the agents have a checkpoint beyond the gap
         self._awaited: dict[int, Shard] = {}  # checkpoints that lie ahead of what has been read
-        self._published: object = None
         service.health.obstacle = lambda: (
             self._trouble.problem or (f"partitions {sorted(self._lost)} wait for a checkpoint" if self._lost else None)
         )
@@ -143,9 +141,7 @@ class Sink:
             reader.pause("changes", part, False)
 
     def publish_head(self) -> None:
-        if (head := self._journal.head) != self._published:
-            self._published = head
-            log.info("the chain's head is entry %d, %s", head["n"], head["hash"])
+        if head := self._journal.announce_head():
             self._writer.send("audit-heads", 0, "head", orjson.dumps(head))
 
     def close(self) -> None:

@@ -1,0 +1,99 @@
+"""The manual's commands, queries, configs, links and codes are real."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from pipeline.diagnose.message_rules import CLASSES
+from pipeline.diagnose.workload_cause import MESSAGE_RULES
+from pipeline.inputs.config_file import load_config
+from pipeline.model.config import Policy, PoolConfig
+from tests.builders import fixture_text
+from tests.conftest import fleetscale
+from tests.stack.processes import FLEETSCALE, wait_for
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
+
+
+def blocks(language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", MANUAL)
+
+
+def shell(script, folder, **env):
+    path = f"{Path(FLEETSCALE).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(["bash", "-eo", "pipefail", "-c", script], cwd=folder, env=os.environ | {"PATH": path, **env}, capture_output=True, text=True)
+    assert done.returncode == 0, script + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory, story):
+    folder = tmp_path_factory.mktemp("docs")
+    (folder / "snapshot.json").write_text(fixture_text("snapshot"))
+    (folder / "config.yaml").write_text("pool_label: pool\npools: {general: {max: 8}}\n")
+    fleetscale("run", *story, "--data", folder / "fleetscale-data")
+    fleetscale("export", folder / "fleetscale-data", "--to", folder / "parquet")
+    return folder
+
+
+@pytest.mark.parametrize("script", blocks("sh"), ids=lambda script: script.split("\n")[0][:50])
+def test_commands_run(script, workspace):
+    assert shell(script, workspace)
+
+
+def test_the_readmes_path_to_a_dry_run_works_on_a_real_cluster(world, spawn, tmp_path):
+    world.add_pool("general", 1)
+    (script,) = blocks("sh cluster")
+    *before, run = [line.partition("#")[0].strip() for line in script.splitlines()]
+    env = {"KUBECONFIG": str(world.cluster.kubeconfig), "FLEETSCALE_LISTEN": "0"}
+    shell("\n".join(before), tmp_path, **env)
+    spawn(*run.split()[1:], env=env).wait_for_line("general: none at 1 (dry_run)")
+
+
+def test_the_demo_tells_its_three_stories_as_the_readme_shows(demo):
+    flowing = " ".join(demo.text.split())
+    shown = [line[7:] for line in blocks("text demo")[0].splitlines() if line != "..."]
+    assert [line for line in shown if " ".join(line.split()) not in flowing] == []
+
+
+def test_the_queries_give_what_happened(workspace, monkeypatch):
+    monkeypatch.chdir(workspace)
+    pending, to_ready, waits = (duckdb.sql(query).fetchall() for query in blocks("sql"))
+    assert {row[:3] for row in pending} >= {("shop", "no_pool_fits", 1), ("shop", "nominated", 1), ("ml", "new_node", 1)}
+    assert {row[1]: 40 < row[3] < 80 for row in to_ready} == {"general": True, "gpu": True, "highmem": True}
+    assert [(row[2], 70 < row[5] < 90) for row in waits] == [("training", True)]
+
+
+def test_the_plain_consumer_reads_decisions(bus, story, spawn):
+    fleetscale("watch", *bus.flags, *story)
+    spawn("agents", *bus.flags)
+    wait_for(lambda: bus.events("diagnoses"))
+    command = [sys.executable, "-c", blocks("python")[0], bus.kafka.servers, bus.prefix + "decisions"]
+    assert "prod-east general 7 7 pods of deployment/shop/web" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("text", blocks("yaml config"), ids=lambda text: "")
+def test_configs_load(text, tmp_path):
+    (tmp_path / "config.yaml").write_text(text)
+    assert load_config(str(tmp_path / "config.yaml")).cluster("any").pools
+
+
+def test_links_and_make_targets_exist():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    assert set(re.findall(r"(?m)(?:`|^)make ([\w-]+)", MANUAL)) <= set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text()))
+
+
+def test_every_code_class_and_key_is_documented():
+    source = "".join(path.read_text() for package in ("sizing", "engine", "actuate") for path in (ROOT / "pipeline" / package).glob("*.py"))
+    codes = re.findall(r'(?:Verdict\(\s*"\w+",|Reply\(\s*"\w+",|Limit\(|code ?= ?|"(?:applied|skipped|failed)",)\s*"(\w+)"', source)
+    names = {*codes, *CLASSES, *(code for code, _ in MESSAGE_RULES), *Policy.model_fields, *PoolConfig.model_fields}
+    assert len(names) > 90
+    assert {name for name in names if f"`{name}`" not in MANUAL} == set()
