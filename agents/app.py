@@ -16,7 +16,6 @@ from pipeline.telemetry import Health
 from pipeline.transport.access import Access
 from pipeline.transport.topics import GROUP
 
-
 log = logging.getLogger(__name__)
 
 

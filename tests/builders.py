@@ -213,10 +213,21 @@ class Lab:
     def result(self, pool, outcome="applied", code="resized", action="scale_up", after=None, removed=()):
         decision = self.decision(pool)
         event = {
-            "schema": 1, "kind": "actuation", "id": f"{decision['id']}/{code}", "cluster": self.name, "ts": format_time(self.ts), "decision": decision["id"],
-            "pool": pool, "action": action, "outcome": outcome, "code": code, "reason": code, "before": decision["current"],
-            "after": decision["provider_size"] if after is None else after, "removed": list(removed),
-        }  # fmt: skip
+            "schema": 1,
+            "kind": "actuation",
+            "id": f"{decision['id']}/{code}",
+            "cluster": self.name,
+            "ts": format_time(self.ts),
+            "decision": decision["id"],
+            "pool": pool,
+            "action": action,
+            "outcome": outcome,
+            "code": code,
+            "reason": code,
+            "before": decision["current"],
+            "after": decision["provider_size"] if after is None else after,
+            "removed": list(removed),
+        }
         self.feed(result_record(event, self.uid))
         self.wait(SECOND)
 

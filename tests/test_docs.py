@@ -28,7 +28,13 @@ def blocks(language):
 
 def shell(script, folder, **env):
     path = f"{Path(FLEETSCALE).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(["bash", "-eo", "pipefail", "-c", script], cwd=folder, env=os.environ | {"PATH": path, **env}, capture_output=True, text=True)
+    done = subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", script],
+        cwd=folder,
+        env=os.environ | {"PATH": path, **env},
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, script + done.stderr
     return done.stdout
 
@@ -66,7 +72,11 @@ def test_the_demo_tells_its_three_stories_as_the_readme_shows(demo):
 def test_the_queries_give_what_happened(workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     pending, to_ready, waits = (duckdb.sql(query).fetchall() for query in blocks("sql"))
-    assert {row[:3] for row in pending} >= {("shop", "no_pool_fits", 1), ("shop", "nominated", 1), ("ml", "new_node", 1)}
+    assert {row[:3] for row in pending} >= {
+        ("shop", "no_pool_fits", 1),
+        ("shop", "nominated", 1),
+        ("ml", "new_node", 1),
+    }
     assert {row[1]: 40 < row[3] < 80 for row in to_ready} == {"general": True, "gpu": True, "highmem": True}
     assert [(row[2], 70 < row[5] < 90) for row in waits] == [("training", True)]
 
@@ -76,7 +86,10 @@ def test_the_plain_consumer_reads_decisions(bus, story, spawn):
     spawn("agents", *bus.flags)
     wait_for(lambda: bus.events("diagnoses"))
     command = [sys.executable, "-c", blocks("python")[0], bus.kafka.servers, bus.prefix + "decisions"]
-    assert "prod-east general 7 7 pods of deployment/shop/web" in subprocess.run(command, capture_output=True, text=True).stdout
+    assert (
+        "prod-east general 7 7 pods of deployment/shop/web"
+        in subprocess.run(command, capture_output=True, text=True).stdout
+    )
 
 
 @pytest.mark.parametrize("text", blocks("yaml config"), ids=lambda text: "")
@@ -88,12 +101,20 @@ def test_configs_load(text, tmp_path):
 def test_links_and_make_targets_exist():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())]
     assert [link for page, link in links if not (page.parent / link).exists()] == []
-    assert set(re.findall(r"(?m)(?:`|^)make ([\w-]+)", MANUAL)) <= set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text()))
+    assert set(re.findall(r"(?m)(?:`|^)make ([\w-]+)", MANUAL)) <= set(
+        re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
+    )
 
 
 def test_every_code_class_and_key_is_documented():
-    source = "".join(path.read_text() for package in ("sizing", "engine", "actuate") for path in (ROOT / "pipeline" / package).glob("*.py"))
-    codes = re.findall(r'(?:Verdict\(\s*"\w+",|Reply\(\s*"\w+",|Limit\(|code ?= ?|"(?:applied|skipped|failed)",)\s*"(\w+)"', source)
+    source = "".join(
+        path.read_text()
+        for package in ("sizing", "engine", "actuate")
+        for path in (ROOT / "pipeline" / package).glob("*.py")
+    )
+    codes = re.findall(
+        r'(?:Verdict\(\s*"\w+",|Reply\(\s*"\w+",|Limit\(|code ?= ?|"(?:applied|skipped|failed)",)\s*"(\w+)"', source
+    )
     names = {*codes, *CLASSES, *(code for code, _ in MESSAGE_RULES), *Policy.model_fields, *PoolConfig.model_fields}
     assert len(names) > 90
     assert {name for name in names if f"`{name}`" not in MANUAL} == set()

@@ -194,5 +194,8 @@ def _objection(group: Json, instance: Json, least: int) -> str | None:
     sizes = Counter(i["AvailabilityZone"] for i in _staying(group))
     rebalances = all(process["ProcessName"] != "AZRebalance" for process in group.get("SuspendedProcesses", ()))
     if rebalances and sizes[instance["AvailabilityZone"]] < max(sizes.values()):
-        return "its zone would fall behind, and AWS would rebalance by killing busy nodes (suspend AZRebalance to allow this)"
+        return (
+            "its zone would fall behind, and AWS would rebalance by killing busy "
+            "nodes (suspend AZRebalance to allow this)"
+        )
     return None

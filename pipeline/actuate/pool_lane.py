@@ -69,7 +69,10 @@ class PoolLane(Lane):
                 return
             state = self._read_state(setup.provider, now_ms())
             if len(self._foreign_changes) >= CONTENTION_CHANGES:
-                reason = f"something else has resized {self._pool} {len(self._foreign_changes)} times in 30m; give the pool one writer"
+                reason = (
+                    f"something else has resized {self._pool} {len(self._foreign_changes)} "
+                    "times in 30m; give the pool one writer"
+                )
                 self.results.tell(order, "failed", "contended", reason, state.size, state.size)
                 return
             # If a call fails, we do not know whose change the next size shows.

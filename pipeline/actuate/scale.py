@@ -109,7 +109,10 @@ class ScaleProvider:
             return f"{name} is paused"
         for machine in machines:
             if not _annotations(machine).get(self._delete_mark, _MARK).startswith(_MARK):
-                return f"someone else has marked Machine {machine['metadata']['name']} for deletion, so it might go instead"
+                return (
+                    f"someone else has marked Machine {machine['metadata']['name']} for "
+                    "deletion, so it might go instead"
+                )
         return None
 
     def state(self, since: int) -> PoolState:
@@ -123,7 +126,10 @@ class ScaleProvider:
             return state._replace(no_removals=f"a {self._config.kind} picks its own victims")
         machines = self._machines()
         failed = [
-            f"Machine {m['metadata']['name']} failed: {status.get('failureMessage') or status.get('errorMessage') or 'no reason given'}"
+            (
+                f"Machine {m['metadata']['name']} failed: "
+                f"{status.get('failureMessage') or status.get('errorMessage') or 'no reason given'}"
+            )
             for m in machines
             if (status := m.get("status") or {}).get("phase") == "Failed"
             and not _node_name(m)

@@ -61,7 +61,10 @@ class Replay:
                 engine = orjson.loads(entry.body)["engine"]
                 if engine != ENGINE_VERSION:
                     self.notes[
-                        f"engine version {engine} wrote part of this log, and this is version {ENGINE_VERSION}, so decisions may differ"
+                        (
+                            f"engine version {engine} wrote part of this log, and this is version "
+                            f"{ENGINE_VERSION}, so decisions may differ"
+                        )
                     ] = None
                 foreign = engine != ENGINE_VERSION and not any_engine
                 if foreign:

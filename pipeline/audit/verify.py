@@ -40,7 +40,8 @@ def _check_link(file: Path, entry: Entry, last: tuple[Path, Entry] | None) -> by
         raise Damaged(f"{place}: the file's header is missing or changed") from None
     if last and number != store.file_number(last[0]) + 1:
         raise Damaged(
-            f"{store.file_path(Path(), store.file_number(last[0]) + 1)} is missing, between {last[0].name} and {file.name}"
+            f"{store.file_path(Path(), store.file_number(last[0]) + 1)} is missing, "
+            f"between {last[0].name} and {file.name}"
         )
     if last and (last[1].kind != "seal" or previous != last[1].hash):
         raise Damaged(f"{last[0].name}: it ends at entry {last[1].n}, which is not where {file.name} goes on")
@@ -54,7 +55,9 @@ def check_chain(replay: Replay, known_head: str | None, result: Verified) -> Non
     for file, entry in replay.entries():
         if entry.chained_to(_check_link(file, entry, last)) != entry.hash:
             raise Damaged(
-                f"{file.name}, entry {entry.n} ({entry.kind}{f' {entry.id}' if entry.id else ''}): it was changed after it was written"
+                f"{file.name}, entry {entry.n} "
+                f"({entry.kind}{f' {entry.id}' if entry.id else ''}): it was changed after it "
+                "was written"
             )
         if last is None and entry.n > 1:
             result.notes.append(f"the chain starts at {file.name}; earlier files were archived or deleted")
@@ -128,7 +131,8 @@ class _Comparison:
             return  # A bad record that came twice gives one event.
         if row[1] != event_bytes(event):
             raise Damaged(
-                f"{row[0]}: the {event['kind']} {event['id']} differs at {first_difference(orjson.loads(row[1]), event)}"
+                f"{row[0]}: the {event['kind']} {event['id']} differs at "
+                f"{first_difference(orjson.loads(row[1]), event)}"
             )
         if hole := holes.get(stream):
             raise Damaged(hole)

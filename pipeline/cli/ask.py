@@ -127,7 +127,9 @@ def explain(
         _explain_here(subject, namespace, cluster, data, at, source, show)
     if subject and not found:
         raise Fault(
-            f"{subject} was not found{f' in namespace {namespace}' if namespace else ''}, or has no pods and no Workload"
+            f"{subject} was not "
+            f"found{f' in namespace {namespace}' if namespace else ''}, or has no "
+            "pods and no Workload"
         )
 
 

@@ -37,7 +37,8 @@ def _show_verified(result: Json) -> None:
         say(f"Recomputed but not stored here (at a gap, or at the start or end): {result['not_stored']}")
     if result["not_recomputed"]:
         say(
-            f"Stored but not recomputed (their input is not here, or another engine version made them): {result['not_recomputed']}"
+            "Stored but not recomputed (their input is not here, or another engine version "
+            f"made them): {result['not_recomputed']}"
         )
     for note in result["notes"]:
         say(f"Note: {note}")

@@ -54,7 +54,9 @@ def _switch(
         post(data, switch.as_json())
     where = f"{'every pool' if pool == EVERY else f'pool {pool}'} of {'every cluster' if cluster == EVERY else cluster}"
     say(
-        f"{'Paused' if paused else 'Resumed'} acting on {where}{f' until {format_time(switch.until)}' if switch.until else ''}. fleetscale status shows each pool's mode."
+        f"{'Paused' if paused else 'Resumed'} acting on "
+        f"{where}{f' until {format_time(switch.until)}' if switch.until else ''}. fleetscale status "
+        "shows each pool's mode."
     )
 
 
@@ -129,7 +131,8 @@ def release(
             raise InputError(f"the config names no admission_checks for {target.name}; pass the pipeline's --config")
         released = release_all(target.api, checks, by)
         say(
-            f"{target.name}: released {plural(len(released), 'Workload')}{': ' if released else ''}{', '.join(released)}"
+            f"{target.name}: released "
+            f"{plural(len(released), 'Workload')}{': ' if released else ''}{', '.join(released)}"
         )
 
 

@@ -97,14 +97,20 @@ def past_decision(document: Json) -> None:
     for group in decision["groups"]:
         requests = ", ".join(format_resource(*entry) for entry in group["requests"].items() if entry[0] != "pods")
         say_wrapped(
-            f"{group['count']} of {group['owner']}, {group['verdict']}, each {requests or 'requesting nothing'}: {some(group['pods'])}",
+            (
+                f"{group['count']} of {group['owner']}, {group['verdict']}, each "
+                f"{requests or 'requesting nothing'}: {some(group['pods'])}"
+            ),
             "Pods: ",
         )
     states = Counter(node["state"] for node in document["nodes"])
     say_wrapped(f"{_pairs(states) or 'none'}: {some([node['name'] for node in document['nodes']], 12)}", "Nodes: ")
     if template:
         say_wrapped(
-            f"from {template['from']}; after DaemonSets {_pairs(template['after_daemonsets'])}; zones {', '.join(template['zones']) or 'none'}; taints {', '.join(template['taints']) or 'none'}",
+            (
+                f"from {template['from']}; after DaemonSets {_pairs(template['after_daemonsets'])}; zones "
+                f"{', '.join(template['zones']) or 'none'}; taints {', '.join(template['taints']) or 'none'}"
+            ),
             "Template: ",
         )
     for other in document["other_pools"]:
@@ -164,7 +170,11 @@ def event_text(event: Json) -> str:
             if event["target"] != event["current"]
             else f"at {event['current']}"
         )
-        return f"{event['pool']}: {event['action']} {size}{'' if event['mode'] == 'live' else ' (' + event['mode'] + ')'}: {event['reason']}"
+        return (
+            f"{event['pool']}: {event['action']} "
+            f"{size}{'' if event['mode'] == 'live' else ' (' + event['mode'] + ')'}: "
+            f"{event['reason']}"
+        )
     if kind == "diagnosis":
         if event["ended"]:
             return f"{event['subject']}: {event['ended']} after {_age(event['waited_seconds'] or 0)}"

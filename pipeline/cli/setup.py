@@ -115,7 +115,9 @@ def topics(access: "Access | None", only_print: bool, partitions: int, output: s
         return
     configure_logging("text", False)
     say(
-        f"The topics {access.prefix}* exist, with {plural(Control(access, 'agents', partitions).partitions, 'partition')} for the log."
+        f"The topics {access.prefix}* exist, with "
+        f"{plural(Control(access, 'agents', partitions).partitions, 'partition')} for the "
+        "log."
     )
 
 

@@ -109,7 +109,7 @@ def _reason(clause: str, node_count: int | None) -> Reason:
 
 @lru_cache(maxsize=1024)
 def classify_message(message: str) -> Classified:
-    text = _TAIL.split(message, 1)[0].strip()
+    text = _TAIL.split(message.replace("\xa0", " "), 1)[0].strip()
     total, clauses = _split(text)
     reasons = [_reason(clause, count) for clause, count in clauses if clause]
     if total == 0 and not reasons:

@@ -12,7 +12,7 @@ REISSUE_AFTER = 30 * SECOND
 
 
 def reopen_unanswered(memory: Memory, clock: Clock) -> dict[str, int]:
-    """Forgets asks that got no result, so that the round decides afresh. Returns, by pool, when they were first made."""
+    """Forgets asks without a result, so that the round decides afresh. Returns when each pool's were first made."""
     reopened = {}
     for name, issued in memory.issued.items():
         past = memory.history.pools.get(name)
@@ -58,9 +58,15 @@ def emit_decisions(memory: Memory, link: Link, plan: Plan, reopened: dict[str, i
         ]
         if last is None or last.key != key or buys or name in reopened or (apply and not last.awaits_result):
             event = out.order(
-                "decision", apply, link.uid, **entry,
-                provider_size=pool_plan.provider_size, withdraw=withdraw, groups=pool_plan.group_entries(), config=digest(link.config),
-            )  # fmt: skip
+                "decision",
+                apply,
+                link.uid,
+                **entry,
+                provider_size=pool_plan.provider_size,
+                withdraw=withdraw,
+                groups=pool_plan.group_entries(),
+                config=digest(link.config),
+            )
             last = memory.issued[name] = Issued(event["id"], key, clock.now, apply)
         if last.awaits_result:
             clock.passed(last.at, REISSUE_AFTER)

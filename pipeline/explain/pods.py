@@ -60,7 +60,10 @@ def survey(board: Board, group: Group) -> tuple[list[str], list[str]]:
         for text, count in failures[key].most_common():
             if text in board.resources:
                 position = board.resources.index(text)
-                text = f"needs {format_resource(text, group.size[position])}, at most {format_amount(text, most_free[key, position])} free"
+                text = (
+                    f"needs {format_resource(text, group.size[position])}, at most "
+                    f"{format_amount(text, most_free[key, position])} free"
+                )
             parts.append(text if count == nodes[key] else f"{text} on {count}")
         return f"{key[1]} ({plural(nodes[key], 'node')}): {'; '.join(parts) or 'has room'}"
 

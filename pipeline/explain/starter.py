@@ -39,7 +39,8 @@ class Starter:
             keys = sorted({key for name in unpooled for key in owner_labels(cluster.tables.nodes[name].labels)})
             hint = f"; if one of their labels ({some(keys, 5)}) names pools, pass --pool-label" if keys else ""
             self._warn(
-                f"{cluster.name}: {plural(len(unpooled), 'node')} in no pool, and so never added or removed: {some(unpooled, 5)}{hint}"
+                f"{cluster.name}: {plural(len(unpooled), 'node')} in no pool, and so never "
+                f"added or removed: {some(unpooled, 5)}{hint}"
             )
         entry = {
             "context": context,

@@ -11,7 +11,9 @@ from pipeline.model.tables import Tables
 _HELP = {
     "waiting_for_quota": "no node helps: quota is {short} short",
     "exceeds_quota": "no node helps: it can never fit; raise the quota by {short}, or ask for less",
-    "no_matching_flavor": "no node helps: add a matching flavor to its ClusterQueue, or change its selector or tolerations",
+    "no_matching_flavor": (
+        "no node helps: add a matching flavor to its ClusterQueue, or change its selector or tolerations"
+    ),
     "topology": "free or add nodes within one topology domain, or relax its topology request",
     "queue_missing": "no node helps: create the queue {queue}, or fix the queue-name label",
     "queue_stopped": "no node helps: make the queue {queue} active again",

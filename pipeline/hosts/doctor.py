@@ -100,7 +100,13 @@ def _check_acting(target: Target, config: ClusterConfig, kubeconfig: str | None)
     if config.policy.admission_checks:
         rights += [Right("get", KUEUE_GROUP, "workloads"), Right("patch", KUEUE_GROUP, "workloads/status")]
     for check in config.policy.admission_checks:
+        rights.append(Right("get", KUEUE_GROUP, "admissionchecks", name=check))
         rights.append(Right("patch", KUEUE_GROUP, "admissionchecks/status", name=check))
+    if not rights:
+        yield Finding("ok", f"{target.name}: every pool is in dry run")
+        return
+    yield (finding := _check_rights(target.api, f"{target.name}: the actuator", rights))
+    for check in config.policy.admission_checks if finding.state == "ok" else ():
         collection = kueue_paths(target.api, {"check": "admissionchecks"}).get("check")
         if not collection or not target.api.find(f"{collection}/{check}"):
             yield Finding(
@@ -108,10 +114,6 @@ def _check_acting(target: Target, config: ClusterConfig, kubeconfig: str | None)
                 f"{target.name}: AdmissionCheck {check} does not exist",
                 "create it, with controllerName fleetscale.io/capacity",
             )
-    if not rights:
-        yield Finding("ok", f"{target.name}: every pool is in dry run")
-        return
-    yield _check_rights(target.api, f"{target.name}: the actuator", rights)
     for name, actuator in live.items():
         who = f"{target.name}: pool {name}"
         try:

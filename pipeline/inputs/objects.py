@@ -49,8 +49,6 @@ class Entry(NamedTuple):
 
 
 def _objects(place: str, document: Any, inherited: Json) -> Iterator[tuple[str, Json]]:
-    if isinstance(document, list):
-        document = {"kind": "List", "items": document}
     if not isinstance(document, dict):
         raise InputError(f"{place}: is not a Kubernetes object; export one with kubectl get -o json or -o yaml")
     document = inherited | document if inherited else document
@@ -79,7 +77,9 @@ def _objects(place: str, document: Any, inherited: Json) -> Iterator[tuple[str, 
 
 def read_entries(paths: Iterable[str], default_cluster: str) -> Iterator[Entry]:
     for path in paths:
-        for line, document in read_documents(path):
+        documents = read_documents(path)
+        # jq --slurp wraps objects or events in an array.
+        for line, document in ((n, d) for n, one in documents for d in (one if isinstance(one, list) else [one])):
             place = f"{display_name(path)}:{line}"
             cluster, event, ts = default_cluster, None, None
             if isinstance(document, dict) and "kind" not in document and ("object" in document or "type" in document):

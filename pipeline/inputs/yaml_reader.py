@@ -94,6 +94,9 @@ def read_yaml(name: str, text: str, values_as_text: bool = False) -> Iterator[tu
         line = error.problem_mark.line if error.problem_mark else 0
         shown = [*text.split("\n", line + 1), ""][line]
         advice = "; indent with plain spaces" if shown[: len(shown) - len(shown.lstrip())].strip(" ") else ""
+        if (odd := text.find("\xa0")) >= 0:
+            number = text.count("\n", 0, odd) + 1
+            advice += f"; line {number} has a no-break space"
         raise InputError(f"{name}:{line + 1}: not valid YAML: {error.problem}{advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{name}: not valid YAML: {' '.join(str(error).split())[:200]}") from None

@@ -17,6 +17,12 @@ def _checked_quantity(text: str) -> str:
     return text
 
 
+def _checked_label(key: str) -> str:
+    if not re.fullmatch(r"([a-z0-9.-]+/)?[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", key):
+        raise ValueError(f"{key[:80]!r} cannot be a label's key; give the key alone, as in pool or example.com/pool")
+    return key
+
+
 def _checked_url(url: str) -> str:
     if not re.match(
         r"https://[^/]|http://(localhost|127\.0\.0\.1|\[::1\]|[\w.-]+\.svc(\.cluster\.local)?)(:\d+)?(/|$)", url
@@ -163,7 +169,7 @@ class LoggedConfig(Section):
 
 class ClusterConfig(Section):
     context: str | None = None
-    pool_label: str | None = None
+    pool_label: Annotated[str, AfterValidator(_checked_label)] | None = None
     policy: Policy = Field(default_factory=Policy)
     pools: dict[str, PoolConfig] = {}
 

@@ -1,5 +1,6 @@
 """Turns one cluster's API objects into the slim changes of its log."""
 
+import unicodedata
 from hashlib import blake2b
 from typing import Any
 
@@ -25,6 +26,14 @@ _SHAPE_FIELDS = (
 _MAX_CACHED_SHAPES = 50_000
 
 
+def _letters(word: str) -> str:
+    return "".join(filter(str.isalpha, unicodedata.normalize("NFKC", word))).lower()
+
+
+# Other kinds are skipped, but to skip a mistyped pod would give a wrong plan.
+_SPELLINGS = {_letters(kind) + ending: kind for kind in ("Pod", *SLIMMERS) for ending in ("", "s")}
+
+
 def digest(value: Any) -> str:
     return blake2b(orjson.dumps(value, option=orjson.OPT_SORT_KEYS), digest_size=8).hexdigest()
 
@@ -32,6 +41,8 @@ def digest(value: Any) -> str:
 def is_used(obj: Json) -> bool:
     """Other API groups reuse these kind names, so the group counts too."""
     kind = obj["kind"]
+    if kind != "Pod" and kind not in SLIMMERS and (meant := _SPELLINGS.get(_letters(kind))):
+        raise ValueError(f"the kind {kind!r} does not exist; did you mean {meant}?")
     versions = _API_VERSIONS.get(kind, ("v1",))
     return (kind == "Pod" or kind in SLIMMERS) and obj.get("apiVersion", versions[0]) in versions
 

@@ -11,6 +11,7 @@ from pipeline.model.slim_shape import (
     controller_of,
     equalities,
     expression,
+    integer,
     is_protected,
     node_terms,
     slim_tolerations,
@@ -102,7 +103,7 @@ def _pod_set(pod_set: Json, namespace: str) -> Json:
         shape = template_shape(pod_set["template"], namespace)
     except MALFORMED:
         shape = None  # Kueue stores templates that the API server would refuse as pods.
-    return {"name": text(pod_set.get("name") or "main"), "count": int(pod_set.get("count", 1)), "shape": shape}
+    return {"name": text(pod_set.get("name") or "main"), "count": integer(pod_set, "count", 1), "shape": shape}
 
 
 def _with_short_messages(entries: list[Json] | None, *fields: str) -> list[Json]:

@@ -1,5 +1,6 @@
 """Reduces a pod or pod template to its shape: the fields that replicas share and sizing reads."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,15 @@ def text(value: Any) -> str:
     if isinstance(value, dict | list):
         raise ValueError(f"expected text, found {str(value)[:60]}")
     return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+
+
+def integer(holder: Json, field: str, default: int | None = None) -> int | None:
+    value = holder.get(field)
+    if value is None:
+        return default
+    if not re.fullmatch(r"-?[0-9]{1,10}(\.0)?", str(value)):
+        raise ValueError(f"{field} is {str(value)[:40]!r}, not a whole number")
+    return int(float(value))
 
 
 def text_map(mapping: Mapping[Any, Any] | None) -> dict[str, str]:
@@ -108,15 +118,15 @@ def _rules(spec: Json, namespace: str, labels: dict[str, str], daemon_pod: bool)
             "spread": [
                 {
                     "term": _pod_term(rule, namespace, labels),
-                    "max_skew": int(rule["maxSkew"]),
-                    "min_domains": int(rule.get("minDomains") or 1),
+                    "max_skew": integer(rule, "maxSkew", 1),
+                    "min_domains": integer(rule, "minDomains", 1),
                     "honours_affinity": rule.get("nodeAffinityPolicy") != "Ignore",
                     "honours_taints": rule.get("nodeTaintsPolicy") == "Honor",
                 }
                 for rule in spec.get("topologySpreadConstraints") or ()
                 if rule.get("whenUnsatisfiable") != "ScheduleAnyway"
             ],
-            "priority": None if spec.get("priority") is None else int(spec["priority"]),
+            "priority": integer(spec, "priority"),
             "never_preempts": spec.get("preemptionPolicy") == "Never",
             "dra": bool(spec.get("resourceClaims")),
         }

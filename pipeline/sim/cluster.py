@@ -140,7 +140,10 @@ class SimCluster:
             gpus = pod_set["count"] * int(spec["containers"][0]["resources"]["requests"][GPU])
             change: Json = {}
             if not status and gpus > unused:
-                message = f"couldn't assign flavors to pod set main: insufficient unused quota for {GPU} in flavor gpu, {gpus - unused} more needed"
+                message = (
+                    f"couldn't assign flavors to pod set main: insufficient unused quota for {GPU} in "
+                    f"flavor gpu, {gpus - unused} more needed"
+                )
                 change = {"conditions": [_condition("QuotaReserved", False, "Pending", message)]}
             elif not status:
                 assignment = {

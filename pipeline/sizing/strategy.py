@@ -8,6 +8,7 @@ from pipeline.sizing.board import Board
 from pipeline.sizing.buying import Buyer
 from pipeline.sizing.groups import Gang, Group
 from pipeline.sizing.neighbours import Neighbours
+from pipeline.sizing.repack import repack
 from pipeline.sizing.seating import seat
 from pipeline.sizing.supply import Reach, Supply
 
@@ -77,6 +78,20 @@ class Strategy:
 
     def _place(self, way: Way) -> tuple[int, int]:
         """Returns the pods left over that some pool fits, and the nodes bought."""
+        supply, buyer = self._supply, self._buyer
+        mark = supply.mark()
+        self._place_all(way)
+        if buyer.had_order_to_choose and supply.bought > 1 and not buyer.out_of_time:
+            if repack(self._board, supply, mark):
+                # The nodes saved may be allowed to pods that a limit stopped.
+                self._buy([group for group in self._groups if group.gang not in self.blocked], way)
+            else:
+                supply.undo(mark)
+                buyer.extend_budget()
+                self._place_all(way)
+        return sum(group.left for group in self._groups if buyer.has_options(group)), supply.bought
+
+    def _place_all(self, way: Way) -> None:
         supply, groups = self._supply, self._groups
         self.blocked, self._board.foreseen = set(), []
         mark = supply.mark()
@@ -97,7 +112,6 @@ class Strategy:
             supply.undo(mark)
             self._buyer.extend_budget()
             self._place_in_turn(way)
-        return sum(group.left for group in groups if self._buyer.has_options(group)), supply.bought
 
     def _place_in_turn(self, way: Way) -> None:
         """Packing everything together needs the fewest nodes, but knows neither priorities nor gangs."""

@@ -104,8 +104,12 @@ class Supply:
             code,
             {
                 "max": f"{stock.pool.name} may have at most {plural(stock.pool.rules.limit or 0, 'node')} (max)",
-                "max_nodes_total": f"the cluster may have at most {self._policy.max_nodes_total} nodes (max_nodes_total)",
-                "max_nodes_per_scale_up": f"one round adds at most {self._policy.max_nodes_per_scale_up} nodes (max_nodes_per_scale_up)",
+                "max_nodes_total": (
+                    f"the cluster may have at most {self._policy.max_nodes_total} nodes (max_nodes_total)"
+                ),
+                "max_nodes_per_scale_up": (
+                    f"one round adds at most {self._policy.max_nodes_per_scale_up} nodes (max_nodes_per_scale_up)"
+                ),
             }[code],
         )
 

@@ -27,7 +27,10 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _HERE = Path(__file__).parent
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src "
+        "data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
@@ -59,6 +62,10 @@ def _fleet_page(status: Json) -> Json:
     )
     held = [(cluster["cluster"], pool) for cluster in status["clusters"] for pool in cluster["pools"] if pool["hold"]]
     return {"clusters": busiest, "pending": pending.most_common(), "held": held}
+
+
+def _cluster_page(detail: Json) -> Json:
+    return {"c": detail, "charts": cluster_charts(detail)}
 
 
 class _Routes:
@@ -137,7 +144,7 @@ def _application(view: FleetView, token: str | None) -> web.Application:
     routes, app = _Routes(view), web.Application(middlewares=[guard])
     app.add_routes([
         web.get("/", routes.page("fleet.html", routes.status, _fleet_page)),
-        web.get("/cluster", routes.page("cluster.html", routes.cluster, lambda c: {"c": c, "charts": cluster_charts(c)})),
+        web.get("/cluster", routes.page("cluster.html", routes.cluster, _cluster_page)),
         web.get("/decision", routes.page("decision.html", routes.decision, lambda d: {"d": d})),
         web.get("/api/v1/status", routes.api(routes.status)),
         web.get("/api/v1/cluster", routes.api(routes.cluster)),

@@ -37,10 +37,20 @@ class Harness:
     def decision(self, size=0, remove=(), withdraw=0, age=0, **fields):
         seq = next(self._serial)
         return {
-            "kind": "decision", "id": f"lab/{os.getpid()}/{seq}/0/e1", "cluster": "lab", "cluster_uid": self._uid, "pool": "general",
-            "ts": format_time(now_ms() - age), "position": {"epoch": "e", "seq": seq}, "mode": "live", "apply": True,
-            "provider_size": size, "remove": list(remove), "withdraw": withdraw, **fields,
-        }  # fmt: skip
+            "kind": "decision",
+            "id": f"lab/{os.getpid()}/{seq}/0/e1",
+            "cluster": "lab",
+            "cluster_uid": self._uid,
+            "pool": "general",
+            "ts": format_time(now_ms() - age),
+            "position": {"epoch": "e", "seq": seq},
+            "mode": "live",
+            "apply": True,
+            "provider_size": size,
+            "remove": list(remove),
+            "withdraw": withdraw,
+            **fields,
+        }
 
     def result_of(self, decision):
         return wait_for(

@@ -71,7 +71,8 @@ def test_a_removed_middle_file_is_located_and_an_archived_first_one_is_no_fault(
 
 FORGERIES = {
     "changed": (
-        """UPDATE entries SET body = CAST(replace(CAST(body AS TEXT), '"target":7', '"target":8') AS BLOB) WHERE kind = 'event'""",
+        """UPDATE entries SET body = CAST(replace(CAST(body AS TEXT), '"target":7', '"target":8') AS BLOB)
+        WHERE kind = 'event'""",
         "differs at target: recorded 8, recomputed 7",
     ),
     "hidden": (

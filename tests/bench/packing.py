@@ -87,5 +87,8 @@ def run(seed):
                     theirs = loops * best_of(3, _loop)[0]
                     ours, whole_round, same = _time_from_groups(folder)
                     assert same == nodes
-                    text = f"{ours * 1000:.1f} ms, {theirs / ours:.1f}x; whole round {whole_round * 1000:.0f} ms, {theirs / whole_round:.1f}x; plan {cli_seconds:.2f} s"
+                    text = (
+                        f"{ours * 1000:.1f} ms, {theirs / ours:.1f}x; whole round {whole_round * 1000:.0f} ms, "
+                        f"{theirs / whole_round:.1f}x; plan {cli_seconds:.2f} s"
+                    )
                     figure(f"{workload}, speed", text, theirs / ours >= target)

@@ -1,4 +1,4 @@
-"""Each fault is a generator: it strikes, yields how many seconds it lasts, and then mends what a supervisor would not."""
+"""Each fault is a generator: it strikes, yields how many seconds it lasts, and then mends what it must."""
 
 import resource
 import signal

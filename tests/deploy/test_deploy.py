@@ -15,7 +15,7 @@ from pipeline import __version__
 from pipeline.inputs.config_file import load_config
 from pipeline.sim.manifests import KUEUE
 from tests.conftest import fleetscale, json_lines, needing_stack, write_json
-from tests.stack.install import DEPLOY_TOOLS, conda_bin
+from tests.stack.install import DEPLOY_TOOLS, conda_bin, promtool
 from tests.stack.processes import Process, free_port, wait_for
 from tests.world import pool_config
 
@@ -38,9 +38,11 @@ def get(port, path):
     return urllib3.request("GET", f"http://127.0.0.1:{port}/{path}", retries=False)
 
 
-def test_alert_rules_are_valid_and_name_real_metrics_and_runbooks(tools):
-    run(tools / "promtool", "check", "rules", "deploy/alerts.yaml")
-    run(tools / "promtool", "test", "rules", "tests/deploy/alerts_test.yaml")
+def test_alert_rules_are_valid_and_name_real_metrics_and_runbooks():
+    with needing_stack():
+        program = promtool()
+    run(program, "check", "rules", "deploy/alerts.yaml")
+    run(program, "test", "rules", "tests/deploy/alerts_test.yaml")
     rules = (ROOT / "deploy/alerts.yaml").read_text()
     assert {name.removesuffix("_total") for name in re.findall(r"fleetscale_\w+", rules)} <= {
         m.name for m in REGISTRY.collect()
@@ -69,10 +71,16 @@ def test_the_charts_commands_close_the_loop_with_exactly_its_permissions(tools, 
         "resource": "machinedeployments",
         "names": ["general"],
     }
-    values = write_json(tmp_path / "values.yaml", {
-        "kafka": {"servers": bus.kafka.servers, "topicPrefix": bus.prefix}, "hub": {"enabled": True}, "audit": {"tokenSecret": "token"},
-        "cluster": {"name": "east", "config": config}, "actuate": {"enabled": True, "scaleTargets": [target]},
-    })  # fmt: skip
+    values = write_json(
+        tmp_path / "values.yaml",
+        {
+            "kafka": {"servers": bus.kafka.servers, "topicPrefix": bus.prefix},
+            "hub": {"enabled": True},
+            "audit": {"tokenSecret": "token"},
+            "cluster": {"name": "east", "config": config},
+            "actuate": {"enabled": True, "scaleTargets": [target]},
+        },
+    )
     run(tools / "helm", "lint", "--strict", "deploy/chart", "-f", values)
     rendered = run(tools / "helm", "template", "fs", "deploy/chart", "-f", values, "-n", "fleet")
     cluster.create(
@@ -98,10 +106,9 @@ def test_the_charts_commands_close_the_loop_with_exactly_its_permissions(tools, 
     ):
         spec, port, env = objects[kind, f"fs-{role}"]["spec"]["template"]["spec"], free_port(), {}
         local = {"0.0.0.0:9470": str(port), "0.0.0.0:8470": "0", "/etc/fleetscale/config/": "", "/data/": ""}
-        arguments = [
-            re.sub("|".join(local), lambda match: local[match[0]], argument)
-            for argument in spec["containers"][0]["args"]
-        ]
+        arguments = spec["containers"][0]["args"]
+        for theirs, ours in local.items():
+            arguments = [argument.replace(theirs, ours) for argument in arguments]
         if account := spec.get("serviceAccountName"):
             token = cluster.kubectl("create", "token", account, "-n", "fleet").strip()
             env["KUBECONFIG"] = str(cluster.write_kubeconfig(tmp_path / role, {"token": token}))

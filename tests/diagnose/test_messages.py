@@ -8,20 +8,37 @@ from tests.builders import fixture_lines
 
 CASES = {
     "counted, with the preemption tail": (
-        "0/5 nodes are available: 2 Insufficient example.com/fpga, 3 node(s) were unschedulable. preemption: 0/5 nodes are available: 5 x.",
-        5, [("InsufficientResource", 2, "example.com/fpga"), ("NodeUnschedulable", 3, None)]),
+        (
+            "0/5 nodes are available: 2 Insufficient example.com/fpga, 3 node(s) were "
+            "unschedulable. preemption: 0/5 nodes are available: 5 x."
+        ),
+        5,
+        [("InsufficientResource", 2, "example.com/fpga"), ("NodeUnschedulable", 3, None)],
+    ),
     "counts last": (
         "No nodes are available that match all of the following predicates:: MatchNodeSelector (4), Too many pods (1).",
-        None, [("NodeAffinitySelector", 4, None), ("InsufficientResource", 1, "pods")]),
+        None,
+        [("NodeAffinitySelector", 4, None), ("InsufficientResource", 1, "pods")],
+    ),
     "attempts are no nodes": (
-        "Unschedulable request 'abc': node(s) didn't have free ports (9x); over quota (2x)", None, [("NoPorts", None, None), ("QueueQuota", None, None)]),
+        "Unschedulable request 'abc': node(s) didn't have free ports (9x); over quota (2x)",
+        None,
+        [("NoPorts", None, None), ("QueueQuota", None, None)],
+    ),
     "translated resource": (
-        "no nodes with enough resources were found: 6 node(s) didn't have enough resources: GPU memory.", None, [("InsufficientResource", 6, "gpu-memory")]),
-    "a name is never a phrase": ('persistentvolumeclaim "anti-affinity Insufficient cpu" not found', None, [("VolumeBinding", None, None)]),
+        "no nodes with enough resources were found: 6 node(s) didn't have enough resources: GPU memory.",
+        None,
+        [("InsufficientResource", 6, "gpu-memory")],
+    ),
+    "a name is never a phrase": (
+        'persistentvolumeclaim "anti-affinity Insufficient cpu" not found',
+        None,
+        [("VolumeBinding", None, None)],
+    ),
     "no nodes": ("0/0 nodes are available", 0, [("NoNodes", None, None)]),
     "unknown": ("the moon is in the wrong phase", None, [("Other", None, None)]),
     "blank": ("  ", None, []),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("message", "total", "reasons"), CASES.values(), ids=list(CASES))
@@ -35,7 +52,10 @@ def test_message(message, total, reasons):
 
 
 def test_a_system_taint_tells_the_nodes_condition():
-    text = "0/2 nodes are available: 1 node(s) had untolerated taint {a: b:c}, 1 node(s) had untolerated taint {node.kubernetes.io/not-ready: }."
+    text = (
+        "0/2 nodes are available: 1 node(s) had untolerated taint {a: b:c}, 1 node(s) had "
+        "untolerated taint {node.kubernetes.io/not-ready: }."
+    )
     assert [(r["class"], r["taint_key"], r["taint_value"]) for r in classify_message(text).reasons] == [
         ("UntoleratedTaint", "a", "b:c"),
         ("NodeUnschedulable", "node.kubernetes.io/not-ready", None),

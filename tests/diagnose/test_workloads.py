@@ -11,7 +11,10 @@ from tests.fuzzing import json_values, places_in
 LABELLED = fixture_lines("workloads")
 WRAP = "couldn't assign flavors to pod set main: "
 WAITS = "insufficient unused quota for nvidia.com/gpu in flavor a100, 4 more needed"
-NEVER = "insufficient quota for cpu in flavor small, previously considered podsets requests (1) + current podset request (3500m) > maximum capacity (2)"
+NEVER = (
+    "insufficient quota for cpu in flavor small, previously considered podsets requests (1) + "
+    "current podset request (3500m) > maximum capacity (2)"
+)
 
 
 def test_summaries_equal_the_reference():

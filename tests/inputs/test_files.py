@@ -65,7 +65,8 @@ REFUSED = {
     "cut in the last word": (YAML.rstrip()[:-2], "is cut off"),
     "one page": (json.dumps(LIST | {"metadata": {"continue": "abc"}}), "one page of a longer list"),
     "a table": ("NAME  STATUS\nweb   Pending\n", "is not a Kubernetes object"),
-    "a bad quantity": (json.dumps([node("n1", cpu="four")]), "item 1: Node n1: 'four' is not a quantity"),
+    "a bad quantity": (json.dumps([node("n1", cpu="four")]), "input:1: Node n1: 'four' is not a quantity"),
+    "a mistyped kind": (json.dumps(ITEMS[1] | {"kind": "pod "}), "did you mean Pod"),
     "no spec": (json.dumps({"kind": "Pod", "metadata": {"name": "p"}}), "Pod p: the field 'spec' is missing"),
     "binary": (b"\x1f\x8b\x08\x80\xff", "is not utf-8 text"),
     "deep JSON": ("[" * 200_000, "nested too deeply"),
@@ -131,7 +132,7 @@ clusters:
 BAD_CONFIGS = {
     "pool_lable: x": "pool_lable: unknown key; did you mean pool_label",
     "clusters: {east: {pools: {gpu: {mxa: 1}}}}": "clusters.east.pools.gpu.mxa: unknown key; did you mean max",
-    "pools: {gpu: {max: 1, actuator: {type: scale, kidn: x}}}": "pools.gpu.actuator.kidn: unknown key; did you mean kind",
+    "pools: {gpu: {max: 1, actuator: {type: scale, kidn: x}}}": "gpu.actuator.kidn: unknown key; did you mean kind",
     "pools: {gpu: {min: 3, max: 2}}": r"pools.gpu: min \(3\) exceeds max \(2\)",
     "pools: {gpu: {actuator: {type: aws-asg, name: a}}}": "needs a max",
     "pools: {gpu: {max: lots}}": "pools.gpu.max: should be a valid integer",
@@ -140,6 +141,7 @@ BAD_CONFIGS = {
     "policy: {settle: 5}": "policy.settle: '5' is not a duration",
     "pools:\n  a: {max: 1}\n  a: {max: 2}": "c.yaml:3: .* appears twice",
     "pools:\n\ta: {}": "c.yaml:2: .* indent with plain spaces",
+    "pool_label: pool=general": "cannot be a label's key",
     "- a": "must be mappings",
     "a: 1\n---\nb: 2": "must be one YAML document",
 }

@@ -26,7 +26,8 @@ def main(first, count, verbose):
     empty, first_round = total["empty"] / max(total["bought"], 1), total["first_round"] / max(total["fixable"], 1)
     print(dict(total))
     print(
-        f"{disagreements} disagreements; {empty:.2%} of bought nodes empty; {first_round:.1%} of fixable pods bound in round 1"
+        f"{disagreements} disagreements; {empty:.2%} of bought nodes empty; "
+        f"{first_round:.1%} of fixable pods bound in round 1"
     )
     return disagreements or empty > 0.01 or first_round < 0.9
 

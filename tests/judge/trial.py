@@ -133,9 +133,15 @@ class Trial:
         used = {pod["spec"].get("nodeName") for pod in self.cluster.pods() if not _is_daemon(pod)}
         empty = Counter(self.nodes[name][0].name for name in bought - used)
         verdict.figures.update(
-            seeds=1, pending=len(waiting), fixable=len(waiting - left), first_round=len(waiting - after_first_round),
-            bought=len(bought), empty=(empty - fillers).total(), for_zones=(empty & fillers).total(), unfixable=len(left),
-        )  # fmt: skip
+            seeds=1,
+            pending=len(waiting),
+            fixable=len(waiting - left),
+            first_round=len(waiting - after_first_round),
+            bought=len(bought),
+            empty=(empty - fillers).total(),
+            for_zones=(empty & fillers).total(),
+            unfixable=len(left),
+        )
         verdict.disagreements += [
             f"{pods[0].key} stays pending as {v.name}: {v.reason}"
             for v, pods in plan.verdicts()

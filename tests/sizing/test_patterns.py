@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pipeline.model.times import SECOND
 from pipeline.sizing.patterns import Item, lower_bound, node_count, pack, total_size
-from tests.builders import Lab, live, pod
+from tests.builders import Lab, live, pod, pods, spread
 from tests.sizing.first_fit import first_fit_decreasing
 
 ROOM = (32_000, 131_072, 110)
@@ -61,3 +61,29 @@ def test_a_burst_that_arrives_in_parts_buys_at_most_one_node_more(seed):
         in_parts.put(*burst[start : start + 50])
     in_parts.wait(5 * SECOND)
     assert in_parts.decision()["target"] <= at_once.decision()["target"] + 1
+
+
+@pytest.mark.parametrize("spanning", [False, True], ids=["a pool for each zone", "one pool"])
+def test_groups_with_zonal_spread_are_paired_up_too(spanning):
+    items = [Item((cpu + 10 * n, memory, 1), 60) for n in range(10) for cpu, memory in ((2000, 2000), (300, 8000))]
+    zones = ["a", "b", "c"]
+    template = {"allocatable": {"cpu": "32", "memory": "128Gi"}}
+    pools = {
+        own[0]: live(max=999, zones=own, template=template) for own in ([zones] if spanning else [[z] for z in zones])
+    }
+    demand = [
+        each
+        for g, item in enumerate(items)
+        for each in pods(
+            f"app{g}x",
+            item.pods,
+            cpu=f"{item.size[0]}m",
+            requests={"memory": f"{item.size[1]}Mi"},
+            topologySpreadConstraints=spread(f"app{g}x"),
+        )
+    ]
+    lab = Lab(*demand, pools=pools)
+    bought = sum(lab.decision(name)["target"] for name in pools)
+    assert bought <= 1.05 * lower_bound(total_size(items), ROOM) < first_fit_decreasing(items, ROOM)
+    lab.wait(10 * SECOND)
+    assert sum(lab.decision(name)["target"] for name in pools) == bought

@@ -45,36 +45,118 @@ def zonal(*zones, **rules):
 
 
 CASES = {
-    "a full plain pool does not send a plain pod to a GPU node": ([pod("web")], {"plain": POOL | {"max": 0}, "gpu": GPU_POOL}, {}, {"limited": 1}),
+    "a full plain pool does not send a plain pod to a GPU node": (
+        [pod("web")],
+        {"plain": POOL | {"max": 0}, "gpu": GPU_POOL},
+        {},
+        {"limited": 1},
+    ),
     "a plain pod may share a GPU node that is bought anyway": (
-        [pod("train", cpu="1", requests={GPU: "1"}), pod("web", cpu="1")], {"plain": POOL, "gpu": GPU_POOL}, {"gpu": 1}, {"needs_node": 2}),
+        [pod("train", cpu="1", requests={GPU: "1"}), pod("web", cpu="1")],
+        {"plain": POOL, "gpu": GPU_POOL},
+        {"gpu": 1},
+        {"needs_node": 2},
+    ),
     "pods of two owners take freed room by age": (
-        [node("n1"), pod("a-1", "2", created=START - 3 * SECOND), pod("b-1", "1500m", created=START - 2 * SECOND), pod("a-2", "2"), pod("b-2", "1500m")],
-        {"general": {}}, {"general": 1}, {"fits_existing": 2, "needs_node": 2}),
-    "an unreadable pod holds up no other": ([pod("bad", cpu="lots"), pod("web")], {"general": POOL}, {"general": 1}, {"unknown": 1, "needs_node": 1}),
+        [
+            node("n1"),
+            pod("a-1", "2", created=START - 3 * SECOND),
+            pod("b-1", "1500m", created=START - 2 * SECOND),
+            pod("a-2", "2"),
+            pod("b-2", "1500m"),
+        ],
+        {"general": {}},
+        {"general": 1},
+        {"fits_existing": 2, "needs_node": 2},
+    ),
+    "an unreadable pod holds up no other": (
+        [pod("bad", cpu="lots"), pod("web")],
+        {"general": POOL},
+        {"general": 1},
+        {"unknown": 1, "needs_node": 1},
+    ),
     "affinity to a pod that is pending too": (
-        [pod("cache", cpu="1", affinity=repelling("db", kind="podAffinity")), pod("db", cpu="2")], {"general": POOL}, {"general": 1}, {"needs_node": 2}),
+        [pod("cache", cpu="1", affinity=repelling("db", kind="podAffinity")), pod("db", cpu="2")],
+        {"general": POOL},
+        {"general": 1},
+        {"needs_node": 2},
+    ),
     "pods that want only each other stay in one zone": (
-        pods("ring", 3, affinity=repelling("ring", ZONE, "podAffinity")), zonal("a", "b"), {"a": 3}, {"needs_node": 3}),
+        pods("ring", 3, affinity=repelling("ring", ZONE, "podAffinity")),
+        zonal("a", "b"),
+        {"a": 3},
+        {"needs_node": 3},
+    ),
     "spread over hostnames needs a node each beside a full node": (
-        [node("n1"), pod("full", "4", on="n1"), *pods("web", 3, cpu="1", topologySpreadConstraints=spread("web", HOSTNAME))],
-        {"general": {}}, {"general": 3}, {"needs_node": 3}),
+        [
+            node("n1"),
+            pod("full", "4", on="n1"),
+            *pods("web", 3, cpu="1", topologySpreadConstraints=spread("web", HOSTNAME)),
+        ],
+        {"general": {}},
+        {"general": 3},
+        {"needs_node": 3},
+    ),
     "two groups that share a repelled label never share a node": (
         [*pods("big", 2, cpu="2", app="web", affinity=repelling("web")), *pods("small", 2, cpu="1", app="web")],
-        {"general": POOL}, {"general": 3}, {"needs_node": 4}),
+        {"general": POOL},
+        {"general": 3},
+        {"needs_node": 4},
+    ),
     "a zone that another group opens holds back spread that was placed first": (
-        [*pods("web", 3, nodeSelector={"pool": "a"}, topologySpreadConstraints=spread("web", nodeAffinityPolicy="Ignore")), pod("db", nodeSelector={"pool": "b"})],
-        zonal("a", "b"), {"a": 1, "b": 1}, {"needs_node": 2, "unfixable": 2}),
+        [
+            *pods(
+                "web",
+                3,
+                nodeSelector={"pool": "a"},
+                topologySpreadConstraints=spread("web", nodeAffinityPolicy="Ignore"),
+            ),
+            pod("db", nodeSelector={"pool": "b"}),
+        ],
+        zonal("a", "b"),
+        {"a": 1, "b": 1},
+        {"needs_node": 2, "unfixable": 2},
+    ),
     "a few small pods use the nodes that a large group needs anyway": (
-        [*pods("small", 2, cpu="100m", nodeSelector={ZONE: "a"}, affinity=repelling("small"), tolerations=[{"operator": "Exists"}]), *pods("web", 4, topologySpreadConstraints=spread("web"))],
-        {"wide": POOL | {"zones": ["a", "b"]}, "spot": {"priority": 5, "zones": ["a"], "template": TEMPLATE | {"taints": [{"key": "spot", "effect": "NoSchedule"}]}}},
-        {"wide": 4}, {"needs_node": 6}),
+        [
+            *pods(
+                "small",
+                2,
+                cpu="100m",
+                nodeSelector={ZONE: "a"},
+                affinity=repelling("small"),
+                tolerations=[{"operator": "Exists"}],
+            ),
+            *pods("web", 4, topologySpreadConstraints=spread("web")),
+        ],
+        {
+            "wide": POOL | {"zones": ["a", "b"]},
+            "spot": {
+                "priority": 5,
+                "zones": ["a"],
+                "template": TEMPLATE | {"taints": [{"key": "spot", "effect": "NoSchedule"}]},
+            },
+        },
+        {"wide": 4},
+        {"needs_node": 6},
+    ),
     "an external pool is left its pods": (
-        [node("k1", pool="auto", labels={KARPENTER_POOL: "auto"}), pod("huge", "64"), pod("other", "64", nodeSelector={"pool": "none"})],
-        {}, {}, {"external": 1, "unfixable": 1}),
+        [
+            node("k1", pool="auto", labels={KARPENTER_POOL: "auto"}),
+            pod("huge", "64"),
+            pod("other", "64", nodeSelector={"pool": "none"}),
+        ],
+        {},
+        {},
+        {"external": 1, "unfixable": 1},
+    ),
     "what packing cannot take overflows into a counting pool": (
-        pods("web", 3), {"general": POOL | {"max": 1}, "market": {"strategy": "count"}}, {"general": 1, "market": 1}, {"needs_node": 3}),
-}  # fmt: skip
+        pods("web", 3),
+        {"general": POOL | {"max": 1}, "market": {"strategy": "count"}},
+        {"general": 1, "market": 1},
+        {"needs_node": 3},
+    ),
+}
 
 
 @pytest.mark.parametrize(("objects", "pools", "nodes", "verdicts"), CASES.values(), ids=list(CASES))

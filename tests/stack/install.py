@@ -12,7 +12,7 @@ CACHE = Path(os.environ.get("FLEETSCALE_STACK_CACHE") or Path.home() / ".cache" 
 KAFKA_VERSION = "4.1.2"
 KUBERNETES = ("kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16")
 JAVA = ("openjdk=25.0.2", "maven=3.9.16")
-DEPLOY_TOOLS = ("kubernetes-helm=4.2.0", "docker-compose=5.5.1", "prometheus=2.34.0")
+DEPLOY_TOOLS = ("kubernetes-helm=4.2.0", "docker-compose=5.5.1")
 
 POM = f"""<project>
   <modelVersion>4.0.0</modelVersion>
@@ -78,6 +78,16 @@ def kafka_command():
     libraries = _once(f"kafka-{KAFKA_VERSION}", command) / "lib"
     tuning = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
     return [_java_tool("java")[0], *tuning, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", f"{libraries}/*"]
+
+
+def promtool():
+    """conda-forge's Prometheus lacks it. Debian's is unpacked and not installed, which would start a server."""
+
+    def command(target):
+        target.mkdir()
+        return ["sh", "-c", 'cd "$0" && apt-get download prometheus && dpkg-deb -x prometheus*.deb .', target], {}
+
+    return shutil.which("promtool") or _once("promtool", command) / "usr/bin/promtool"
 
 
 def chromium():

@@ -49,17 +49,32 @@ class Kubernetes:
     def _start(self):
         peer = f"http://127.0.0.1:{free_port()}"
         self._run(
-            "etcd", "--data-dir=etcd", f"--listen-client-urls={self.etcd_url}", f"--advertise-client-urls={self.etcd_url}",
-            f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}", f"--initial-cluster=default={peer}",
-        )  # fmt: skip
+            "etcd",
+            "--data-dir=etcd",
+            f"--listen-client-urls={self.etcd_url}",
+            f"--advertise-client-urls={self.etcd_url}",
+            f"--listen-peer-urls={peer}",
+            f"--initial-advertise-peer-urls={peer}",
+            f"--initial-cluster=default={peer}",
+        )
         self.server = self._run(
-            "kube-apiserver", f"--etcd-servers={self.etcd_url}", "--bind-address=127.0.0.1", f"--secure-port={self.port}",
-            "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", f"--tls-cert-file={self.certificate}",
-            f"--tls-private-key-file={self._key}", "--token-auth-file=tokens.csv", "--authorization-mode=RBAC",
-            f"--service-account-key-file={self._key}", f"--service-account-signing-key-file={self._key}",
-            "--service-account-issuer=lab", "--service-cluster-ip-range=10.96.0.0/24", "--feature-gates=WatchList=false",
+            "kube-apiserver",
+            f"--etcd-servers={self.etcd_url}",
+            "--bind-address=127.0.0.1",
+            f"--secure-port={self.port}",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            f"--tls-cert-file={self.certificate}",
+            f"--tls-private-key-file={self._key}",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=RBAC",
+            f"--service-account-key-file={self._key}",
+            f"--service-account-signing-key-file={self._key}",
+            "--service-account-issuer=lab",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--feature-gates=WatchList=false",
             "--disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection",
-        )  # fmt: skip
+        )
         self.wait_until_ready()
         common = (
             f"--kubeconfig={self.kubeconfig}",
