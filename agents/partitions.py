@@ -19,12 +19,13 @@ from pipeline.model.base import Fault
 from pipeline.telemetry import LAG, RECORDS, Trouble, now_ms
 from pipeline.transport import checkpoints
 from pipeline.transport.access import Access
-from pipeline.transport.clients import Reader
+from pipeline.transport.clients import KafkaFault, Reader
 
 log = logging.getLogger(__name__)
 
 # Further behind than this, a new listing is quicker than folding what was missed.
 MOST_RECORDS_TO_REFOLD = 100_000
+_BEYOND_LOG_SECONDS = 20
 
 
 @dataclass
@@ -32,6 +33,8 @@ class _Owned:
     shard: Shard
     saved_offset: int
     save_at: float
+    log_end: int | None = None
+    beyond_log_since: float | None = None
 
 
 class Partitions:
@@ -108,7 +111,7 @@ class Partitions:
                 owned = self._owned[partition] = owned or await self._load(partition)
                 if problem := await self._catch_up(owned.shard, partition, offset):
                     owned = self._owned[partition] = await self._start_afresh(partition, problem)
-            except Fault as error:
+            except KafkaFault as error:
                 self._reading.report(error)
                 await asyncio.sleep(1)
             else:
@@ -183,5 +186,15 @@ class Partitions:
                 if owned.shard.next_offset != owned.saved_offset and (everything or time.monotonic() >= owned.save_at):
                     await self._save(partition, owned)
                 if not self._app.rebalancing and partition in self._assigned():
-                    end = self._app.consumer.highwater(TP(self._access.topic("changes"), partition)) or 0
-                    LAG.labels("agents", partition).set(max(0, end - owned.shard.next_offset))
+                    self._measure_lag(partition, owned)
+
+    def _measure_lag(self, partition: int, owned: _Owned) -> None:
+        end = self._app.consumer.highwater(TP(self._access.topic("changes"), partition))
+        lag = 0 if end is None else end - owned.shard.next_offset
+        LAG.labels("agents", partition).set(max(0, lag))
+        cut_short = lag < 0 and end != owned.log_end  # it grows, and is still behind the state
+        owned.beyond_log_since = (owned.beyond_log_since or time.monotonic()) if lag < 0 else None
+        owned.log_end = end
+        # Faust drops what lies below the offsets that it has seen, until it starts again.
+        if cut_short and time.monotonic() - (owned.beyond_log_since or 0) > _BEYOND_LOG_SECONDS:
+            raise Fault(f"partition {partition} of the log was cut short or made anew; a restart recovers")

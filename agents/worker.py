@@ -12,7 +12,7 @@ from pipeline.transport.access import Access
 from pipeline.transport.control import Control
 
 _SAVE_SECONDS = 4
-_LEAVE_SECONDS = 4
+_LEAVE_SECONDS = 3
 
 
 async def _serve(
@@ -34,6 +34,7 @@ async def _serve(
             await asyncio.wait_for(partitions.tend(everything=True), _SAVE_SECONDS)
     await asyncio.wait([asyncio.ensure_future(app.stop())], timeout=_LEAVE_SECONDS)
     if not stop.is_set():
+        stop.set()
         raise failure if isinstance(failure, Fault) else Fault(f"the Faust worker stopped: {failure!r}")
 
 

@@ -210,7 +210,7 @@ class Lab:
     def restart(self):
         self.shard = checkpoint.load(checkpoint.dump(self.shard))
 
-    def result(self, pool, outcome="applied", code="resized", action="scale_up", after=None, removed=()):
+    def result(self, pool, outcome="applied", code="resized", action="scale_up", after=None, removed=(), lost=None):
         decision = self.decision(pool)
         event = {
             "schema": 1,
@@ -227,6 +227,7 @@ class Lab:
             "before": decision["current"],
             "after": decision["provider_size"] if after is None else after,
             "removed": list(removed),
+            "lost": lost,
         }
         self.feed(result_record(event, self.uid))
         self.wait(SECOND)

@@ -10,7 +10,7 @@ from pipeline.actuate.asg import AsgProvider
 from pipeline.actuate.lane import Lane
 from pipeline.actuate.pool_lane import PoolLane, Setup
 from pipeline.actuate.provider import Provider, Refused
-from pipeline.actuate.removal import ABANDONED_AFTER, Nodes, intent_of
+from pipeline.actuate.removal import Nodes, intent_of
 from pipeline.actuate.results import Report, Results
 from pipeline.actuate.scale import ScaleProvider
 from pipeline.actuate.webhook import WebhookProvider
@@ -81,6 +81,7 @@ class ClusterActuator(Lane):
         with self._lock:
             if pool not in self._lanes:
                 self._lanes[pool] = PoolLane(
+                    self._name,
                     pool,
                     self.api,
                     self.results,
@@ -136,21 +137,8 @@ class ClusterActuator(Lane):
             return
         nodes = Nodes(self.api)
         for node in nodes.under_removal():
-            intent = intent_of(node)
-            if intent is None:
+            if intent := intent_of(node):
+                self._lane(intent.pool).unfinished.setdefault(node["metadata"]["name"], (node, not self._has_swept))
+            else:
                 nodes.move(node, None, None)
-                continue
-            lane = self._lane(intent.pool)
-            if not lane.busy.acquire(blocking=False):
-                continue
-            try:
-                # The lane may have moved on since the listing.
-                if intent_of(nodes.get(node["metadata"]["name"]) or {}) != intent:
-                    continue
-                if intent.phase != "tainted":
-                    lane.recover(self._name, node, intent, just_started=not self._has_swept)
-                elif not self._has_swept or now_ms() - intent.at > ABANDONED_AFTER:
-                    nodes.move(node, intent, None)
-            finally:
-                lane.busy.release()
         self._has_swept = True

@@ -87,6 +87,10 @@ class AsgProvider:
         if not found:
             raise Refused(f"there is no Auto Scaling group {name}")
         group: Json = found[0] | {"updating": updating}
+        overrides = group.get("MixedInstancesPolicy", {}).get("LaunchTemplate", {}).get("Overrides", ())
+        weighted = any(entry.get("WeightedCapacity", "1") != "1" for entry in (*overrides, *group["Instances"]))
+        if weighted or group.get("DesiredCapacityType", "units") != "units":
+            raise Refused(f"{name} measures its size in weights, CPUs or memory, not in instances")
         return group
 
     def _rollout(self, group: Json) -> str | None:
@@ -126,7 +130,8 @@ class AsgProvider:
             no_removals = self._rollout(group)
         except Fault as error:
             no_removals = f"cannot tell whether it is rolling out: {error}"
-        return PoolState(group["DesiredCapacity"], group["MinSize"], group["MaxSize"], no_removals, failure)
+        lost = group["DesiredCapacity"] - len(_staying(group))
+        return PoolState(group["DesiredCapacity"], group["MinSize"], group["MaxSize"], no_removals, failure, lost)
 
     def _set_size(self, group: Json, size: int) -> int:
         self._call(
@@ -160,7 +165,11 @@ class AsgProvider:
         self._terminate(instance)
         return int(group["DesiredCapacity"]) - 1
 
-    def cancel_removal(self, node: Json, key: str, even_if_lowered: bool) -> None:
+    def took_effect(self, node: Json, key: str) -> bool:
+        instances = (i for i in self._group()["Instances"] if i["InstanceId"] == _instance_id(node))
+        return any(instance["LifecycleState"].startswith("Terminat") for instance in instances)
+
+    def cancel_removal(self, node: Json, key: str) -> None:
         """One call does the whole removal, so nothing is ever left half done."""
 
     def withdraw(self, size: int, nodes: list[Json], key: str) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pipeline.actuate.lane import Lane
 from pipeline.actuate.provider import PoolState, Provider, Refused
-from pipeline.actuate.removal import GIVE_UP_AFTER, Intent, Nodes, Removal
+from pipeline.actuate.removal import ABANDONED_AFTER, GIVE_UP_AFTER, Nodes, Removal, intent_of
 from pipeline.actuate.results import Results, action_of
 from pipeline.model.base import Fault, Json, some
 from pipeline.model.config import LoggedConfig
@@ -34,6 +34,7 @@ class Setup(NamedTuple):
 class PoolLane(Lane):
     def __init__(
         self,
+        cluster: str,
         pool: str,
         api: Api,
         results: Results,
@@ -43,8 +44,8 @@ class PoolLane(Lane):
     ) -> None:
         super().__init__(api, results, stop)
         self._pool, self._setup, self._is_paused = pool, setup, is_paused
-        self._nodes = Nodes(api)
-        self.busy = threading.Lock()
+        self._cluster, self._nodes = cluster, Nodes(api)
+        self.unfinished: dict[str, tuple[Json, bool]] = {}  # by name: the node, and whether we have just started
         self._known_size: int | None = None
         self._foreign_changes: list[int] = []
         self._growing: tuple[Json, int] | None = None  # the last scale-up, and when it was applied
@@ -59,27 +60,26 @@ class PoolLane(Lane):
         return state
 
     def apply(self, order: Json) -> None:
-        with self.busy:
-            setup = self._setup()
-            if setup is None:
-                self.results.tell(order, "failed", "no_actuator", "the actuator's config gives this pool no actuator")
-                return
-            if self._is_paused():
-                self.results.tell(order, "skipped", "paused", "acting is paused")
-                return
-            state = self._read_state(setup.provider, now_ms())
-            if len(self._foreign_changes) >= CONTENTION_CHANGES:
-                reason = (
-                    f"something else has resized {self._pool} {len(self._foreign_changes)} "
-                    "times in 30m; give the pool one writer"
-                )
-                self.results.tell(order, "failed", "contended", reason, state.size, state.size)
-                return
-            # If a call fails, we do not know whose change the next size shows.
-            self._known_size = None
-            {"scale_up": self._grow, "scale_down": self._remove, "withdraw": self._withdraw}[action_of(order)](
-                order, setup, state
+        setup = self._setup()
+        if setup is None:
+            self.results.tell(order, "failed", "no_actuator", "the actuator's config gives this pool no actuator")
+            return
+        if self._is_paused():
+            self.results.tell(order, "skipped", "paused", "acting is paused")
+            return
+        state = self._read_state(setup.provider, now_ms())
+        if len(self._foreign_changes) >= CONTENTION_CHANGES:
+            reason = (
+                f"something else has resized {self._pool} {len(self._foreign_changes)} "
+                "times in 30m; give the pool one writer"
             )
+            self.results.tell(order, "failed", "contended", reason, state.size, state.size)
+            return
+        # If a call fails, we do not know whose change the next size shows.
+        self._known_size = None
+        {"scale_up": self._grow, "scale_down": self._remove, "withdraw": self._withdraw}[action_of(order)](
+            order, setup, state
+        )
 
     def _least(self, setup: Setup, state: PoolState) -> int:
         return max(setup.config.pools[self._pool].min, state.least)
@@ -150,7 +150,7 @@ class PoolLane(Lane):
         self._tell_removal(order, removal, state.size, failure)
 
     def _tell_removal(
-        self, order: Json, removal: Removal, before: int, failure: str | None = None, suffix: str = ""
+        self, order: Json, removal: Removal, before: int | None, failure: str | None = None, suffix: str = ""
     ) -> None:
         parts = [f"removed {some(removal.removed, 10)}"] * bool(removal.removed) + [
             f"kept {name}: {why}" for name, why in removal.kept.items()
@@ -167,33 +167,44 @@ class PoolLane(Lane):
                 order, "skipped", "superseded" if replaced else "node_kept", reason, before, after, None, suffix
             )
 
-    def recover(self, cluster: str, node: Json, intent: Intent, just_started: bool) -> None:
+    def _recover(self, listed: Json, just_started: bool) -> None:
         """Finishes a removal that got as far as the provider, or gives the node back."""
-        setup = self._setup()
-        if setup is None or now_ms() - intent.at > GIVE_UP_AFTER:
-            if setup:
-                setup.provider.cancel_removal(node, intent.key, even_if_lowered=True)
-            self._nodes.move(node, intent, None)
-        elif (intent.phase == "committed" and not self._is_paused()) or (intent.phase == "done" and just_started):
-            state, name = setup.provider.state(now_ms()), node["metadata"]["name"]
-            removal = Removal(self._nodes, setup.provider, self._pool, setup.config, self._least(setup, state))
-            if intent.phase == "done":
-                removal.removed.append(name)  # The result may not have left before the crash.
-            else:
-                self._known_size = None
-                removal.finish(node, intent)
-            order = {
-                "id": intent.decision,
-                "kind": "decision",
-                "cluster": cluster,
-                "cluster_uid": self.api.cluster_uid(),
-                "pool": self._pool,
-                "withdraw": 0,
-                "remove": [name],
-            }
-            self._tell_removal(order, removal, state.size, suffix=f"-{intent.key}-{time.time_ns()}")
+        name, setup = listed["metadata"]["name"], self._setup()
+        if not (node := self._nodes.get(name)) or not (intent := intent_of(node)):
+            return
+        if setup is None or intent.phase == "tainted":
+            # This lane is between removals, so the taint is a dead or rival actuator's.
+            if just_started or now_ms() - intent.at > ABANDONED_AFTER:
+                self._nodes.move(node, intent, None)
+            return
+        overdue = now_ms() - intent.at > GIVE_UP_AFTER
+        if intent.phase == "done" and not (just_started or overdue):
+            if now_ms() - intent.at > ABANDONED_AFTER and setup.provider.took_effect(node, intent.key):
+                setup.provider.remove(node, intent.key, 0)
+            return
+        state = None if overdue else setup.provider.state(now_ms())
+        removal = Removal(
+            self._nodes, setup.provider, self._pool, setup.config, self._least(setup, state or PoolState(0))
+        )
+        self._known_size = None
+        if overdue:
+            removal.give_back(node, intent, "the provider has not deleted it")
+        elif intent.phase == "done":
+            removal.removed.append(name)  # The result may not have left before the crash.
+        else:
+            named = name in self.newest.get(self._pool, {"remove": [name]})["remove"]
+            removal.resume(node, intent, named and setup.config.pools[self._pool].scale_in and not self._is_paused())
+        order = {"id": intent.decision, "kind": "decision", "cluster": self._cluster, "pool": self._pool}
+        whole = order | {"cluster_uid": self.api.cluster_uid(), "withdraw": 0, "remove": [name]}
+        self._tell_removal(whole, removal, state.size if state else None, suffix=f"-{intent.key}-{time.time_ns()}")
 
     def tend(self) -> None:
+        if self.unfinished:
+            self._recover(*self.unfinished.popitem()[1])
+        else:
+            self._check_growth()
+
+    def _check_growth(self) -> None:
         """A provider accepts a size first, and finds out only later that it is sold out."""
         if self._growing is None or now_ms() < self._next_check or (setup := self._setup()) is None:
             return
@@ -201,8 +212,7 @@ class PoolLane(Lane):
         if now_ms() - since > setup.config.policy.provision_timeout:
             self._growing = None
             return
-        with self.busy:
-            state = self._read_state(setup.provider, since)
+        state = self._read_state(setup.provider, since)
         if state.failure:
             self._growing = None
-            self.results.tell(order, "failed", "no_capacity", state.failure, state.size, state.size)
+            self.results.tell(order, "failed", "no_capacity", state.failure, state.size, state.size, lost=state.lost)

@@ -15,6 +15,7 @@ class PoolState(NamedTuple):
     most: int | None = None
     no_removals: str | None = None  # why named nodes cannot be removed now
     failure: str | None = None  # why the nodes last asked for will not come
+    lost: int | None = None  # how many of them, if the provider can tell
 
 
 class Provider(Protocol):
@@ -27,8 +28,11 @@ class Provider(Protocol):
     def remove(self, node: Json, key: str, least: int) -> int:
         """Removes this node and lowers the size by one, once however often `key` is repeated. Returns the size."""
 
-    def cancel_removal(self, node: Json, key: str, even_if_lowered: bool) -> None:
-        """Undoes what an unfinished `remove` left behind."""
+    def took_effect(self, node: Json, key: str) -> bool:
+        """Whether this removal is known to have lowered the size."""
+
+    def cancel_removal(self, node: Json, key: str) -> None:
+        """Undoes what a removal that has not deleted the node left behind."""
 
     def withdraw(self, size: int, nodes: list[Json], key: str) -> int:
         """Lowers the size towards this by dropping only machines that are none of `nodes`. Returns the size."""

@@ -89,11 +89,7 @@ class Nodes:
             metadata, status = pod["metadata"], pod.get("status") or {}
             if status.get("phase") not in ("Succeeded", "Failed"):
                 shape = Shape(slim_shape(metadata, pod["spec"], status))
-                if (
-                    shape.protected
-                    or metadata.get("deletionTimestamp")
-                    or not (shape.role or shape.rules.is_expendable(cutoff))
-                ):
+                if shape.protected or metadata.get("deletionTimestamp") or shape.keeps_node_busy(cutoff):
                     return f"pod {metadata['namespace']}/{metadata['name']} is on it"
         return None
 
@@ -143,22 +139,34 @@ class Removal:
     def _commit(self, node: Json, intent: Intent) -> None:
         committed = intent._replace(phase="committed")
         if self._nodes.move(node, intent, committed, self._is_ours_to_take):
-            self.finish(node, committed)
+            self._finish(node, committed)
         else:
             self.kept[node["metadata"]["name"]] = "it was cordoned, protected or deleted in the meantime"
             self._nodes.move(node, intent, None)
 
-    def finish(self, node: Json, intent: Intent) -> None:
+    def resume(self, node: Json, intent: Intent, wanted: bool) -> None:
+        """Goes on with a removal that was committed before a crash or a fault."""
+        if self._provider.took_effect(node, intent.key):
+            self._finish(node, intent, check_pods=False)
+        elif wanted and self._is_ours_to_take(node):
+            self._finish(node, intent)
+        else:
+            self.give_back(node, intent, "it is no longer to be removed")
+
+    def give_back(self, node: Json, intent: Intent, why: str) -> None:
+        self.kept[node["metadata"]["name"]] = why
+        self._provider.cancel_removal(node, intent.key)
+        self._nodes.move(node, intent, None)
+
+    def _finish(self, node: Json, intent: Intent, check_pods: bool = True) -> None:
         """Safe to repeat. A fault leaves the intent in place, since the provider may have acted."""
         name = node["metadata"]["name"]
         try:
-            if problem := self._nodes.why_needed(node, self._config.policy.expendable_cutoff):
+            if check_pods and (problem := self._nodes.why_needed(node, self._config.policy.expendable_cutoff)):
                 raise Refused(problem)
             self.size = self._provider.remove(node, intent.key, self._least)
         except Refused as refusal:
-            self.kept[name] = str(refusal)
-            self._provider.cancel_removal(node, intent.key, even_if_lowered=False)
-            self._nodes.move(node, intent, None)
+            self.give_back(node, intent, str(refusal))
         else:
             self.removed.append(name)
             self._nodes.move(node, intent, intent._replace(phase="done"))

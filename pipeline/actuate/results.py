@@ -1,6 +1,7 @@
 """Reports what the actuator did: as an `actuation` event, a log line, a metric and a Kubernetes Event."""
 
 import logging
+import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,6 +12,9 @@ from pipeline.telemetry import ACTUATIONS, now_ms
 from pipeline.watch.api import Api
 
 log = logging.getLogger(__name__)
+
+# A provider's errors name its endpoint and account. Those stay in the actuator's own log.
+_ADDRESSES = re.compile(r"(https?://|arn:aws)\S+")
 
 Outcome = Literal["applied", "skipped", "failed"]
 # Takes the event, and the UID of the cluster whose log it goes into.
@@ -43,6 +47,7 @@ class Results:
         after: int | None = None,
         removed: list[str] | None = None,
         suffix: str = "",
+        lost: int | None = None,
     ) -> None:
         event = {
             "schema": SCHEMA_VERSION,
@@ -55,10 +60,11 @@ class Results:
             "action": action_of(order),
             "outcome": outcome,
             "code": code,
-            "reason": reason,
+            "reason": _ADDRESSES.sub("<address>", reason)[:2000],
             "before": before,
             "after": after,
             "removed": removed or [],
+            "lost": lost,
         }
         self._report(event, order["cluster_uid"])
         ACTUATIONS.labels(order["cluster"], outcome).inc()

@@ -17,6 +17,7 @@ T = TypeVar("T")
 LOWERED_FOR = "fleetscale.io/lowered-for"
 _KEPT_KEYS = 50
 _MARK = "fleetscale "
+_MARK_OUTRANKS_HEALTH = "cluster.x-k8s.io/v1beta2"
 
 
 def retry_conflicts(attempt: Callable[[], T]) -> T:
@@ -44,6 +45,18 @@ def _replicas(obj: Json) -> int:
 def _node_name(machine: Json) -> str | None:
     name: str | None = ((machine.get("status") or {}).get("nodeRef") or {}).get("name")
     return name
+
+
+def _is_unhealthy(machine: Json) -> bool:
+    status = machine.get("status") or {}
+    failed = any(map(status.get, ("failureReason", "failureMessage", "errorReason", "errorMessage")))
+    return failed or any(
+        condition_of(machine, kind).get("status", "True") != "True" for kind in ("NodeHealthy", "HealthCheckSucceeded")
+    )
+
+
+def _lowered_for(pool: Json) -> list[str]:
+    return _annotations(pool).get(LOWERED_FOR, "").split()
 
 
 class ScaleProvider:
@@ -95,7 +108,7 @@ class ScaleProvider:
             if sets.intersection(_owners(machine, "MachineSet")) and not machine["metadata"].get("deletionTimestamp")
         ]
 
-    def _no_removals(self, pool: Json, machines: list[Json]) -> str | None:
+    def _no_removals(self, pool: Json, machines: list[Json], chosen: Json | None = None) -> str | None:
         status, name = pool.get("status") or {}, f"{self._config.kind} {self._config.name}"
         up_to_date = status.get("updatedReplicas", status.get("upToDateReplicas"))
         several_sets = len({owner for machine in machines for owner in _owners(machine, "MachineSet")}) > 1
@@ -108,7 +121,16 @@ class ScaleProvider:
         if pool["spec"].get("paused") or f"{self._group}/paused" in _annotations(pool):
             return f"{name} is paused"
         for machine in machines:
-            if not _annotations(machine).get(self._delete_mark, _MARK).startswith(_MARK):
+            # Before v1beta2, and on OpenShift, the controller may take an unhealthy Machine before a marked one.
+            if (
+                self._config.api_version != _MARK_OUTRANKS_HEALTH
+                and _node_name(machine)
+                and _is_unhealthy(machine)
+                and chosen not in (None, machine)
+            ):
+                return f"Machine {machine['metadata']['name']} is unhealthy, so it might go instead"
+            marks = (self._delete_mark, f"{self._group}/cluster-api-delete-machine")
+            if not all(_annotations(machine).get(mark, _MARK).startswith(_MARK) for mark in marks):
                 return (
                     f"someone else has marked Machine {machine['metadata']['name']} for "
                     "deletion, so it might go instead"
@@ -140,7 +162,7 @@ class ScaleProvider:
         no_removals = self._no_removals(pool, machines) or (
             "its controller has not seen the latest change" if unseen else None
         )
-        return state._replace(no_removals=no_removals, failure=failed[0] if failed else None)
+        return state._replace(no_removals=no_removals, failure=failed[0] if failed else None, lost=len(failed))
 
     def grow(self, size: int, key: str) -> int:
         def attempt() -> int:
@@ -156,16 +178,22 @@ class ScaleProvider:
         path = f"{self._collection('machines')}/{machine['metadata']['name']}"
         self.api.call("PATCH", path, {"metadata": {"annotations": {self._delete_mark: key and _MARK + key}}})
 
+    def _resize(self, pool: Json, replicas: int, lowered_for: list[str]) -> int:
+        """Fails if the pool has changed since it was read."""
+        note = {LOWERED_FOR: " ".join(lowered_for[-_KEPT_KEYS:])}
+        metadata = {"resourceVersion": pool["metadata"]["resourceVersion"], "annotations": note}
+        return _replicas(self.api.call("PATCH", self._path, {"metadata": metadata, "spec": {"replicas": replicas}}))
+
     def _lower(self, key: str, least: int, choose: Callable[[list[Json]], Json]) -> int:
         """Marks the chosen Machine and lowers the present size by one."""
 
         def attempt() -> int:
             pool = self.api.call("GET", self._path)
-            done = _annotations(pool).get(LOWERED_FOR, "").split()
+            done = _lowered_for(pool)
             if key in done:
                 return _replicas(pool)
-            machines = self._machines()
-            if problem := self._no_removals(pool, machines) or (
+            chosen = choose(machines := self._machines())
+            if problem := self._no_removals(pool, machines, chosen) or (
                 f"it is at its minimum of {least}" if _replicas(pool) <= least else None
             ):
                 raise Refused(problem)
@@ -176,14 +204,8 @@ class ScaleProvider:
                     key,
                 ):
                     self._mark(machine, None)
-            self._mark(choose(machines), key)
-            metadata = {
-                "resourceVersion": pool["metadata"]["resourceVersion"],
-                "annotations": {LOWERED_FOR: " ".join([*done, key][-_KEPT_KEYS:])},
-            }
-            return _replicas(
-                self.api.call("PATCH", self._path, {"metadata": metadata, "spec": {"replicas": _replicas(pool) - 1}})
-            )
+            self._mark(chosen, key)
+            return self._resize(pool, _replicas(pool) - 1, [*done, key])
 
         return retry_conflicts(attempt)
 
@@ -203,16 +225,31 @@ class ScaleProvider:
                 return machine
             raise Refused(f"{node['metadata']['name']} has no Machine in {self._config.kind} {self._config.name}")
 
-        return self._lower(key, least, choose)
+        if not self.took_effect(node, key):
+            return self._lower(key, least, choose)
+        replicas, machines = _replicas(self.api.call("GET", self._path)), self._machines()
+        # While Machines are still to be created, the controller has none to spare and keeps this one.
+        if len(machines) <= replicas and (machine := self._marked(machines, key)):
+            self.api.call("DELETE", f"{self._collection('machines')}/{machine['metadata']['name']}")
+        return replicas
 
-    def cancel_removal(self, node: Json, key: str, even_if_lowered: bool) -> None:
-        # Once the size is lower, taking the mark off at once would send the deletion to another Machine.
-        if self._has_machines and (
-            even_if_lowered or key not in _annotations(self.api.call("GET", self._path)).get(LOWERED_FOR, "").split()
-        ):
-            for machine in self._machines():
-                if _annotations(machine).get(self._delete_mark) == _MARK + key:
-                    self._mark(machine, None)
+    def _marked(self, machines: list[Json], key: str) -> Json | None:
+        return next((m for m in machines if _annotations(m).get(self._delete_mark) == _MARK + key), None)
+
+    def took_effect(self, node: Json, key: str) -> bool:
+        return key in _lowered_for(self.api.call("GET", self._path))
+
+    def cancel_removal(self, node: Json, key: str) -> None:
+        def attempt() -> None:
+            pool, machines = self.api.call("GET", self._path), self._machines()
+            if machine := self._marked(machines, key):
+                # Without the mark, a size that is still too low would cost another Machine.
+                if key in _lowered_for(pool) and len(machines) > _replicas(pool):
+                    self._resize(pool, _replicas(pool) + 1, [other for other in _lowered_for(pool) if other != key])
+                self._mark(machine, None)
+
+        if self._has_machines:
+            retry_conflicts(attempt)
 
     def withdraw(self, size: int, nodes: list[Json], key: str) -> int:
         if not self._has_machines:
@@ -224,8 +261,7 @@ class ScaleProvider:
             if problem := self._no_removals(pool, machines):
                 raise Refused(problem)
             if _replicas(pool) > (lowest := max(size, len(machines))):
-                version = {"resourceVersion": pool["metadata"]["resourceVersion"]}
-                pool = self.api.call("PATCH", self._path, {"metadata": version, "spec": {"replicas": lowest}})
+                return self._resize(pool, lowest, _lowered_for(pool))
             return _replicas(pool)
 
         def is_unregistered(machine: Json) -> bool:
@@ -235,10 +271,11 @@ class ScaleProvider:
             )
 
         replicas = retry_conflicts(drop_uncreated)
-        oldest_first = sorted(
-            filter(is_unregistered, self._machines()), key=lambda m: m["metadata"]["creationTimestamp"]
+        worst_first = sorted(
+            filter(is_unregistered, self._machines()),
+            key=lambda m: ((m.get("status") or {}).get("phase") != "Failed", m["metadata"]["creationTimestamp"]),
         )
-        for machine in oldest_first[: max(0, replicas - size)]:
+        for machine in worst_first[: max(0, replicas - size)]:
             replicas = self._lower(
                 machine["metadata"]["uid"], size, partial(_still_unregistered, machine["metadata"]["uid"])
             )

@@ -78,9 +78,11 @@ class WebhookProvider:
     def state(self, since: int) -> PoolState:
         answer = self._post("status", secrets.token_hex(16), since=format_time(since))
         no_removals = None if answer.get("can_remove") is True else "the webhook does not say can_remove: true"
+        lost = answer.get("lost")
         return PoolState(
             answer["size"],
             no_removals=no_removals,
+            lost=lost if type(lost) is int and lost > 0 else None,
             failure=str(answer["failure"])[:500] if answer.get("failure") else None,
         )
 
@@ -90,7 +92,10 @@ class WebhookProvider:
     def remove(self, node: Json, key: str, least: int) -> int:
         return int(self._post("remove", key, node=_described(node), min=least)["size"])
 
-    def cancel_removal(self, node: Json, key: str, even_if_lowered: bool) -> None:
+    def took_effect(self, node: Json, key: str) -> bool:
+        return False  # Only repeating the request would tell.
+
+    def cancel_removal(self, node: Json, key: str) -> None:
         """The receiver does a removal whole or not at all."""
 
     def withdraw(self, size: int, nodes: list[Json], key: str) -> int:

@@ -169,9 +169,13 @@ class Journal:
             self._on_event(event)
         return added
 
+    def agents_engine(self, part: int) -> int:
+        """The engine version of the partition's latest events."""
+        return self.places.get(("engine", part), ENGINE_VERSION)
+
     def add_gap(self, topic: str, part: int, reason: str) -> None:
         log.warning("gap in %s, partition %d: %s", topic, part, reason)
-        self._append("gap", orjson.dumps({"topic": topic, "reason": reason}), part)
+        self._append("gap", orjson.dumps({"topic": topic, "reason": reason, "engine": self.agents_engine(part)}), part)
         if topic == "changes":
             self.shards.pop(part, None)
 
@@ -209,7 +213,7 @@ class Journal:
         self._number += 1
         path = store.file_path(self._directory, self._number)
         draft = path.with_suffix(".new")
-        for leftover in self._directory.glob("*.new*"):
+        for leftover in self._directory.glob("audit-[0-9]*.new*"):
             leftover.unlink()
         self._database = sqlite3.connect(draft)
         with closing(self._database):

@@ -55,6 +55,7 @@ class Replay:
     def steps(self, any_engine: bool = True, skip_after: int = 2**62) -> Iterator[tuple[Path, Entry, Step]]:
         """Every record of the window's cluster. Those outside its time range must be folded too."""
         foreign = False
+        foreign_parts: set[int] = set()
         for file, entry in self.entries("header", "checkpoint", "input", "gap"):
             shard = self.shards.get(entry.part)
             if entry.kind == "header":
@@ -78,8 +79,10 @@ class Replay:
                 self.on_break(entry.part)
                 if gap["topic"] == "changes":
                     self.shards.pop(entry.part, None)
+                    skipped = gap["engine"] != ENGINE_VERSION and not any_engine
+                    (foreign_parts.add if skipped else foreign_parts.discard)(entry.part)
             elif entry.kind == "checkpoint":
-                if shard is None or shard.next_offset != entry.position:
+                if entry.part not in foreign_parts and (shard is None or shard.next_offset != entry.position):
                     self._load(file, entry)
             elif shard and (entry.ts > skip_after or not self._concerns(entry)):
                 shard.next_offset += 1

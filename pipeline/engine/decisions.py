@@ -27,7 +27,7 @@ def _note_purchase(memory: Memory, plan: PoolPlan, asked_at: int) -> None:
     past.asks.append(Ask(plan.stock.new, asked_at))
     past.ask_code, past.grew_at, past.withdraw = plan.grow_code, memory.now, 0
     for group in plan.groups:
-        if group.pods and any(v.name == "needs_node" and v.pool == plan.stock.pool.name for v, _ in group.verdicts):
+        if any(v.name == "needs_node" and v.pool == plan.stock.pool.name for v, _ in group.verdicts):
             past.purchases.setdefault(group.identity, memory.now)
 
 
@@ -40,7 +40,8 @@ def emit_decisions(memory: Memory, link: Link, plan: Plan, reopened: dict[str, i
         if buys:
             _note_purchase(memory, pool_plan, reopened.get(name, clock.now))
         entry = pool_plan.entry()
-        withdraw = past.withdraw if acts and not pool_plan.remove else 0
+        may_withdraw = past.withdraw and acts and not pool_plan.remove and clock.passed(past.no_removal_until)
+        withdraw = past.withdraw if may_withdraw else 0
         if withdraw and entry["action"] != "scale_up":
             entry["action"], entry["code"] = "hold", "withdraw"
             entry["reason"] = f"withdrawing {plural(withdraw, 'node')}: {past.backoff_reason}"

@@ -18,6 +18,7 @@ from pipeline.sizing.pools import pool_of
 FIRST_BACKOFF = 5 * MINUTE
 LONGEST_BACKOFF = 30 * MINUTE
 REMOVAL_RETRY = 5 * MINUTE
+MOST_WITHDRAW_TRIES = 12
 MOST_BUDGET_FACTOR = 16
 # Results that settle nothing: the decision is issued again if it is still wanted.
 PASSING = ("superseded", "too_old", "paused")
@@ -60,7 +61,9 @@ def see_nodes(
             past = history.nodes[name] = NodePast.first_seen(node, clock, watched)
         past.see(node, clock.now)
         # The actuator gives a node back if the provider never deletes it.
-        past.removed = past.removed and (node.ready != "True" or any(taint.key == REMOVAL for taint in node.taints))
+        tainted = any(taint.key == REMOVAL for taint in node.taints)
+        past.removed = past.removed and (node.ready != "True" or tainted)
+        past.tainted = (clock.now if past.tainted is None else past.tainted) if tainted else None
         # Some providers label a node only after it has registered.
         if not past.pool and (pool := pool_of(node.labels, config)):
             past.pool = pool
@@ -140,13 +143,21 @@ def see_result(history: History, result: Json, latest: bool, now: int) -> None:
             history.nodes[name].removed = True
     passing = result["code"] in PASSING
     if result["action"] == "withdraw":
-        past.withdraw = past.withdraw if passing else 0
+        if not passing:
+            past.withdraw_tries += 1
+            if result["outcome"] == "applied" or past.withdraw_tries >= MOST_WITHDRAW_TRIES:
+                past.withdraw = past.withdraw_tries = 0
+            else:
+                past.no_removal_until = now + REMOVAL_RETRY
     elif result["action"] == "scale_down":
         if result["code"] != "removed" and not passing:
             past.no_removal_until = now + REMOVAL_RETRY
     elif result["outcome"] == "failed" and result["code"] != "capped":
-        past.withdraw += sum(ask.count for ask in past.asks if ask.confirmed) if result["code"] == "no_capacity" else 0
-        past.asks = [ask for ask in past.asks if ask.confirmed and result["code"] != "no_capacity"]
+        past.asks = [ask for ask in past.asks if ask.confirmed]
+        if result["code"] == "no_capacity":
+            lost = min(past.asked, max(0, result["lost"] or past.asked))
+            _take_asks(past, lost)
+            past.withdraw += lost
         back_off(past, now, result["reason"])
     elif result["after"] is not None and not passing:
         staying = sum(node.pool == result["pool"] and not node.removed for node in history.nodes.values())

@@ -1,6 +1,7 @@
 """What every long-running role shares: stopping on a signal, threads that must not die unseen, and the config."""
 
 import logging
+import os
 import signal
 import threading
 import time
@@ -19,17 +20,33 @@ from pipeline.watch.api import Api, current_context, runs_in_cluster
 log = logging.getLogger(__name__)
 
 
+STOP_SECONDS = 8
+
+
 class Service:
     def __init__(self) -> None:
         self.stop = threading.Event()
         self.health = Health()
         self._failure: BaseException | None = None
+        self._signalled = False
         self._threads: list[threading.Thread] = []
 
     def take_over_process(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self.stop.set())
+            signal.signal(number, self._on_signal)
+        threading.Thread(target=self._enforce_stop, daemon=True).start()
         tune_collector()
+
+    def _on_signal(self, *_: object) -> None:
+        self._signalled = True
+        self.stop.set()
+
+    def _enforce_stop(self) -> None:
+        """Client libraries wait without limit for a broker that is down. Every role recovers from a sudden end."""
+        self.stop.wait()
+        time.sleep(STOP_SECONDS)
+        log.warning("stopping without waiting any longer")
+        os._exit(0 if self._signalled else 1)
 
     def spawn(self, work: Callable[[], None]) -> None:
         def run() -> None:

@@ -9,6 +9,7 @@ import orjson
 
 from pipeline.audit.journal import HEAD_EVERY_SECONDS, Journal
 from pipeline.engine import checkpoint
+from pipeline.engine.output import split_id
 from pipeline.engine.shard import Shard
 from pipeline.hosts.service import Service
 from pipeline.model.base import MALFORMED
@@ -107,8 +108,17 @@ class Sink:
         except MALFORMED:
             journal.add_gap(topic, part, f"the record at offset {record.offset} is not an event")
         else:
-            journal.add_event(event, record.value)
+            if journal.add_event(event, record.value) and topic != "actuations":
+                self._note_engine(part, event["id"])
         journal.places[topic, part] = record.offset + 1
+
+    def _note_engine(self, part: int, event_id: str) -> None:
+        """Beside agents of another version, our own fold drifts from theirs."""
+        with suppress(ValueError):
+            if (version := split_id(event_id)[-1]) != self._journal.agents_engine(part):
+                self._journal.places["engine", part] = version
+                self._journal.add_gap("changes", part, f"the agents run engine version {version} from here")
+                self._awaited.pop(part, None)
 
     def _store_input(self, reader: Reader, record: Any) -> None:
         journal, part = self._journal, record.partition

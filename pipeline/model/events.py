@@ -137,6 +137,7 @@ class Actuation(Envelope):
     before: int | None
     after: int | None
     removed: list[str]
+    lost: int | None
 
 
 class Admission(Envelope, Order):

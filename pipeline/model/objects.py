@@ -114,8 +114,8 @@ class Shape:
     """What replicas share, and where the pods that have it run."""
 
     __slots__ = (
-        "broken", "busy", "claims", "id", "labels", "leaving", "namespace", "nodes", "owner", "pods", "protected",
-        "requests", "role", "rules", "workload",
+        "broken", "busy", "claims", "ended", "id", "labels", "leaving", "namespace", "nodes", "owner", "pods",
+        "protected", "requests", "role", "rules", "workload",
     )  # fmt: skip
 
     def __init__(self, slim: Json) -> None:
@@ -131,9 +131,12 @@ class Shape:
         self.requests = tuple((name, int(amount)) for name, amount in sorted(slim["requests"].items()))
         self.rules = _shared_rules(orjson.dumps(slim.get("rules", {}), option=orjson.OPT_SORT_KEYS))
         self.busy = False  # whether such a pod keeps its node from being idle
-        self.pods = 0
+        self.pods = self.ended = 0  # all of them, and those finished or being deleted
         self.nodes: dict[str, int] = {}  # node -> pods there that hold resources
         self.leaving: dict[str, int] = {}  # those of them that are being deleted
+
+    def keeps_node_busy(self, cutoff: int) -> bool:
+        return not self.role and not self.rules.is_expendable(cutoff)
 
     def slim(self) -> Json:
         fields = ("labels", "owner", "role", "workload", "protected", "claims", "broken")

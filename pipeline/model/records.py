@@ -1,7 +1,7 @@
 """The fields of the log's records. They check what is read, and give the `changes` topic its JSON Schema."""
 
 from functools import cache
-from typing import Annotated, Any, Literal, NotRequired, Required
+from typing import Annotated, Any, Literal, NotRequired, Required, TypeVar
 
 from pydantic import AfterValidator, Field, TypeAdapter
 from typing_extensions import TypedDict
@@ -23,6 +23,9 @@ def _shallow(value: Any) -> Any:
     raise ValueError(f"it nests over {MAX_DEPTH} levels")
 
 
+T = TypeVar("T")
+# Otherwise a list of millions of wrong values would make millions of errors.
+Items = Annotated[list[T], Field(fail_fast=True)]
 Document = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Time = Annotated[int, Field(ge=0, le=LATEST, description="Milliseconds since 1970")]
 Amounts = Annotated[dict[str, Annotated[int, Field(ge=0, le=MAX_AMOUNT)]], Field(description="Millicores, or units")]
@@ -32,7 +35,7 @@ Strings = dict[str, str]
 class Expression(TypedDict):
     key: str
     operator: str
-    values: list[str]
+    values: Items[str]
 
 
 class Owner(TypedDict):
@@ -50,7 +53,7 @@ class ShapeFields(TypedDict, total=False):
     role: Literal["daemon", "mirror"]
     workload: str
     protected: bool
-    claims: list[str]
+    claims: Items[str]
     requests: Amounts
     rules: Document
     broken: str
@@ -74,7 +77,7 @@ class PodChange(Keyed, total=False):
     node: str
     state: Literal["deleting", "finished"]
     created: Time
-    gates: list[str]
+    gates: Items[str]
     message: str
     nominated: str
 
@@ -88,7 +91,7 @@ class NodeChange(Keyed, total=False):
     uid: str
     created: Time
     labels: Strings
-    taints: list[Strings]
+    taints: Items[Strings]
     allocatable: Amounts
     ready: str
     ready_changed: Time
@@ -101,7 +104,7 @@ class WorkloadChange(Keyed, total=False):
     uid: str
     created: Time
     owner: Owner | None
-    pod_sets: list[PodSet]
+    pod_sets: Items[PodSet]
     object: Document
 
 
@@ -114,10 +117,10 @@ class OtherChange(Keyed, total=False):
     volume: str
     storage_class: str
     deleting: bool
-    terms: list[list[Expression]] | None
+    terms: Items[Items[Expression]] | None
     waits: bool
-    node_selector: list[Expression]
-    tolerations: list[Strings]
+    node_selector: Items[Expression]
+    tolerations: Items[Strings]
 
 
 Change = Annotated[PodChange | ShapeChange | NodeChange | WorkloadChange | OtherChange, Field(discriminator="kind")]
@@ -137,8 +140,8 @@ class Record(TypedDict):
     version: NotRequired[str]
     config: NotRequired[Document]
     by: NotRequired[str | None]
-    changes: NotRequired[list[Change]]
-    down: NotRequired[list[str]]
+    changes: NotRequired[Items[Change]]
+    down: NotRequired[Items[str]]
     more: NotRequired[bool]
     last: NotRequired[bool]
     result: NotRequired[Actuation]

@@ -145,6 +145,8 @@ class Tables:
     def _count(self, row: PodRow, step: int) -> None:
         _, shape, node, state = row
         shape.pods += step
+        if state:
+            shape.ended += step
         if not node or state == "finished":
             return
         load = self.loads.get(node) or self.loads.setdefault(node, Load())
@@ -176,9 +178,9 @@ class Tables:
         elif key not in self.shapes:
             self.shapes[key] = shape = Shape(change)
             self.shape_index.add(shape, _index_entries(shape))
-            if not shape.role and shape.rules.is_expendable(self.expendable_cutoff):
+            shape.busy = shape.keeps_node_busy(self.expendable_cutoff)
+            if not shape.role and not shape.busy:
                 self.expendable.add(shape)
-            shape.busy = not shape.role and shape not in self.expendable
             for term in shape.rules.anti_affinity:
                 self.repelling.setdefault(term, set()).add(shape)
             for port in shape.rules.ports:

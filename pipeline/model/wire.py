@@ -14,7 +14,9 @@ from pipeline.model.records import NAME_PATTERN, record_reader
 VERSION = 1
 BATCH_CHANGES = 500
 MAX_RECORD_BYTES = 900_000  # under Kafka's and Faust's default of 1 MB
-MAX_DECODED_BYTES = 16 * 2**20
+MAX_DECODED_BYTES = 4 * 2**20
+
+_MOST_ERRORS_TO_LIST = 1000
 
 WATCHER_TYPES = ("begin", "changes", "end")
 RESET_PREFIX = "partition-"  # a reset is for no one cluster, and goes under this and its partition
@@ -52,6 +54,8 @@ def decode(data: bytes) -> Json:
     try:
         return cast(Json, record_reader().validate_python(entry, strict=True))
     except ValidationError as failure:
+        if failure.error_count() > _MOST_ERRORS_TO_LIST:
+            raise BadRecord(f"{failure.error_count()} of the record's fields are wrong") from None
         first = failure.errors()[0]
         raise BadRecord(f"the record's {'.'.join(map(str, first['loc']))[:200]}: {first['msg'][:200]}") from None
 

@@ -5,16 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.model.names import HOSTNAME, NODE_NAME
 from pipeline.model.objects import NodeRule
 from pipeline.model.tables import Tables, bump
 from pipeline.sizing.fleet import Fleet, Mask, Numbers
-from pipeline.sizing.groups import Group
+from pipeline.sizing.groups import PER_NODE, Group
 from pipeline.sizing.tallies import link_groups
 from pipeline.sizing.templates import Host
-
-# Topology keys whose domains are single nodes.
-PER_NODE = (None, HOSTNAME, NODE_NAME)
 
 
 class Placement(NamedTuple):
@@ -28,6 +24,7 @@ class Board:
         self.tables, self.fleet = tables, fleet
         self.hosts = list(fleet.hosts)
         self.registered = len(self.hosts)
+        self.nominated = {group.nominated for group in groups}
         self.resources = sorted({name for group in groups for name, _ in group.shape.requests})
         self.placements: list[Placement] = []
         self.work = 0  # roughly microseconds, counted from the input alone

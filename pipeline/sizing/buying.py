@@ -5,15 +5,16 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from pipeline.sizing.board import PER_NODE, Board, Placement
+from pipeline.sizing.board import Board, Placement
 from pipeline.sizing.choice import Choice, tier
-from pipeline.sizing.groups import Group
+from pipeline.sizing.groups import PER_NODE, Group
 from pipeline.sizing.patterns import Item, Pattern, lower_bound, node_count, pack, total_size
 from pipeline.sizing.seating import Seating, pods_that_fit, seat
 from pipeline.sizing.supply import Limit, Reach, Stock, Supply
 
 # Below this much work, a round may try another way of placing the same pods.
 _SMALL_ROUND = 50_000
+_ITEMS_TO_COMPARE = 10
 
 
 class Batch(NamedTuple):
@@ -82,7 +83,7 @@ class Buyer:
                 if batch.together:
                     self._buy_together(batch.groups, list(batch.stocks), reach)
                 else:
-                    self._buy_singly(batch.groups[0], self._stocks_for(batch.groups[0], able, reach), reach)
+                    self._buy_singly(batch.groups[0], able, reach)
 
     def _in_order(self, found: dict[tuple[bool, tuple[Stock, ...]], list[Group]], largest_first: bool) -> list[Batch]:
         """Those that go first leave room that the others can use."""
@@ -102,8 +103,9 @@ class Buyer:
 
         return sorted(batches, key=rank)
 
-    def _stocks_for(self, group: Group, able: set[Stock], reach: Reach) -> list[Stock]:
-        stocks = self._choice.options(group) if reach is Reach.UPCOMING else self._choice.worth_buying(group)
+    def _stocks_for(self, group: Group, able: set[Stock], reach: Reach, any_device: bool = False) -> list[Stock]:
+        choice = self._choice
+        stocks = choice.options(group) if any_device or reach is Reach.UPCOMING else choice.worth_buying(group)
         refused = () if reach is Reach.UNLIMITED else self._refused.get(group, ())
         return [stock for stock in stocks if stock in able and stock not in refused]
 
@@ -136,14 +138,18 @@ class Buyer:
             start += nodes
         self._board.place_patterns(placements)
 
+    def _least_room(self, stocks: list[Stock]) -> tuple[int, ...]:
+        rooms = (self._choice.rooms[host] for stock in stocks for host in stock.pool.templates)
+        return tuple(map(min, zip(*rooms, strict=True)))
+
     def _best_packing(self, items: list[Item], stocks: list[Stock]) -> tuple[list[Stock], list[Pattern]]:
-        families: dict[Stock, list[Stock]] = {}
+        alike: dict[object, list[Stock]] = {}
         for stock in stocks:
-            families.setdefault(self._choice.twin[stock], []).append(stock)
-        rooms = {
-            first: tuple(map(min, zip(*(self._choice.rooms[h] for s in twins for h in s.pool.templates), strict=True)))
-            for first, twins in families.items()
-        }
+            # A DaemonSet or a few millicores can let one twin hold a pod less than the other.
+            fits = [pods_that_fit(item.size, self._least_room([stock])) for item in items[:_ITEMS_TO_COMPARE]]
+            alike.setdefault((self._choice.twin[stock], *fits), []).append(stock)
+        families = {twins[0]: twins for twins in alike.values()}
+        rooms = {first: self._least_room(twins) for first, twins in families.items()}
         totals = total_size(items)
         score = partial(self._choice.score, totals=totals, by_price=_all_priced(stocks))
         packings: list[tuple[float, str, Stock, list[Pattern]]] = []
@@ -158,18 +164,23 @@ class Buyer:
         _, _, first, patterns = min(packings)
         return families[first], patterns
 
-    def _buy_singly(self, group: Group, stocks: list[Stock], reach: Reach) -> None:
+    def _buy_singly(self, group: Group, able: set[Stock], reach: Reach) -> None:
         if self.out_of_time:
             return
         seating = Seating(self._board, group, self._board.open)
         seating.fill()
-        tiers = [list(equal) for _, equal in groupby(sorted(stocks, key=tier), key=tier)]
-        needed = {stock: self._nodes_needed(group, stock, seating.left) for stock in stocks}
+        tiers, with_devices = (self._tiers(group, self._stocks_for(group, able, reach, own)) for own in (False, True))
+        needed = {stock: self._nodes_needed(group, stock, seating.left) for stock in self._choice.options(group)}
         totals = tuple(amount * max(seating.left, 1) for amount in group.size)
+        plain = self._choice.worth_buying(group)
         while seating.left and not self.out_of_time:
-            found = next(
-                filter(None, (self._best_route(seating, group, t, needed, totals, reach) for t in tiers)), None
+            # A pool that the pod's affinity or spread rules out does not fit, so a device pool may have to do.
+            plain_fits = tiers == with_devices or any(self._useful_zones(seating, group, stock) for stock in plain)
+            routes = (
+                self._best_route(seating, group, t, needed, totals, reach)
+                for t in (tiers if plain_fits else with_devices)
             )
+            found = next(filter(None, routes), None)
             if found is None:
                 break
             left, mark = seating.left, self._supply.mark()
@@ -181,6 +192,19 @@ class Buyer:
                 self._supply.undo(mark)
                 break
         seating.commit()
+
+    def _tiers(self, group: Group, stocks: list[Stock]) -> list[list[Stock]]:
+        if stocks and any(tally.key in PER_NODE and tally in group.feeds for tally in group.wants):
+            # Pods that must share a node get no second one, so it had better hold them all.
+            holds = {stock: min(group.left, pods_that_fit(group.size, self._least_room([stock]))) for stock in stocks}
+            stocks = [stock for stock in stocks if holds[stock] == max(holds.values())]
+        return [list(equal) for _, equal in groupby(sorted(stocks, key=tier), key=tier)]
+
+    def _useful_zones(self, seating: Seating, group: Group, stock: Stock) -> set[str]:
+        zones = self._choice.options(group)[stock]
+        return {
+            host.zone for host in stock.pool.templates if host.zone in zones and seating.neighbours.allows(host, -1)
+        }
 
     def _nodes_needed(self, group: Group, stock: Stock, pods: int) -> int:
         per_node = [max(1, pods_that_fit(group.size, self._choice.rooms[stock.pool.templates[0]]))]
@@ -201,8 +225,7 @@ class Buyer:
         routes = []
         for stock in stocks:
             board.work += 25
-            zones = self._choice.options(group)[stock]
-            useful = {h.zone for h in stock.pool.templates if h.zone in zones and seating.neighbours.allows(h, -1)}
+            useful = self._useful_zones(seating, group, stock)
             if route := self._supply.route(stock, useful.__contains__, reach):
                 score = self._choice.score(stock, needed[stock] + len(route) - 1, totals, by_price)
                 on_its_way = bool(stock.booting[route[-1]]) or stock.extra < stock.asked

@@ -69,6 +69,8 @@ def find_demand(tables: Tables, policy: Policy, clock: Clock) -> Demand:
         rule: NodeRule = shape.rules.node
         found = _early_verdict(cohort, tables) or (volume_choices(shape, message or "", tables) if shape.claims else ())
         if isinstance(found, Verdict):
+            if found.name == "unfixable" and (gang := gangs.of(shape)):
+                gang.has_unfixable = True
             reserved = nominated if found.name == "waiting_for_preemption" else ""
             demand.settled.append(Group(shape, rule, None, pods, nominated=reserved, verdicts=[(found, len(pods))]))
             continue

@@ -12,6 +12,7 @@ from pipeline.model.names import HOSTNAME, KARPENTER_POOL, NODE_NAME, NOT_READY,
 from pipeline.model.objects import Node, NodeRule, Shape
 from pipeline.model.quantity import is_device
 from pipeline.model.tables import ROLE, Tables
+from pipeline.model.times import SECOND
 from pipeline.sizing.history import Clock, History
 from pipeline.sizing.pools import Pool, pool_key
 from pipeline.sizing.templates import (
@@ -20,6 +21,7 @@ from pipeline.sizing.templates import (
     NodeState,
     declared_allocatable,
     is_startup_taint,
+    largest_daemons,
     lasting_taints,
     learn,
 )
@@ -28,6 +30,7 @@ Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
 
 _MAX_CACHED_MASKS = 4096
+_TAINT_YIELDS_FOR = 20 * SECOND
 
 
 class Fleet:
@@ -101,8 +104,10 @@ class Fleet:
                 state = "upcoming" if starting and young else "ready"
             else:
                 state = "upcoming" if young and node.ready == "False" and not past.was_ready else "down"
-            # Our own taint comes off again if the plan finds a use for the node.
-            taints = node.taints and tuple(taint for taint in node.taints if taint.key != REMOVAL)
+            taints = node.taints
+            # Our own taint comes off again if the plan finds a use for the node, unless the removal is stuck.
+            if past.tainted is not None and not self._clock.passed(past.tainted, _TAINT_YIELDS_FOR):
+                taints = tuple(taint for taint in taints if taint.key != REMOVAL)
             started = state == "ready" and not starting
             pool.hosts.append(
                 Host(
@@ -120,9 +125,9 @@ class Fleet:
 
     def _find_template(self, pool: Pool, tables: Tables, daemon_sets: list[Shape], daemons: list[Shape]) -> None:
         zones = sorted({host.zone for host in pool.hosts} - {""})
+        names = {host.name for host in pool.hosts}
+        seen = largest_daemons(shape for shape in daemons if not names.isdisjoint(shape.nodes))
         if source := next((host.node for host in reversed(pool.hosts) if host.started), None):
-            names = {host.name for host in pool.hosts}
-            seen = [shape for shape in daemons if not names.isdisjoint(shape.nodes)]
             pool.learnt = learn(source, zones, seen, tables, pool.learnt)
         declared_zone = pool.rules.template.labels.get(ZONE)
         pool.zones = sorted(set(pool.rules.zones)) or ([declared_zone] if declared_zone else zones)
@@ -130,7 +135,9 @@ class Fleet:
         if pool.external and pool.learnt:
             pool.lasting_taints = lasting_taints(Node.read(pool.learnt.node).taints, self._config.policy)
         if pool.packs and (pool.learnt or pool.rules.template.allocatable):
-            pool.blueprint = Blueprint(pool.name, pool.rules, pool.learnt, pool.key, self._config.policy, daemon_sets)
+            pool.blueprint = Blueprint(
+                pool.name, pool.rules, pool.learnt, pool.key, self._config.policy, daemon_sets, seen
+            )
 
     def _shape_upcoming(self, pool: Pool) -> None:
         sizes = Counter(host.zone for host in pool.hosts if host.state in ("ready", "upcoming"))

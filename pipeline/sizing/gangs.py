@@ -1,6 +1,7 @@
 """Kueue Workloads as demand: which pods belong to them, and which pods are still to come."""
 
 from collections import Counter
+from functools import cached_property
 
 from pipeline.diagnose.workload_fields import Conditions, entries
 from pipeline.model.base import Json
@@ -26,66 +27,67 @@ def shapes_of(workload: Json, tables: Tables) -> list[Shape]:
 
 class Gangs:
     def __init__(self, tables: Tables, policy: Policy, clock: Clock) -> None:
-        self._tables, self._policy = tables, policy
+        self._tables, self._policy, self._clock = tables, policy, clock
         self._workloads = tables.objects["Workload"]
-        self._by_owner: dict[str, str] | None = None
         self.by_key: dict[str, Gang] = {}
         self.future: list[Group] = []
-        if policy.admission_checks:
-            # Such pods exist but are no demand yet, so their room stays reserved.
-            self._untried: Counter[Shape] = Counter()
-            for (shape, gates, message, _), pods in tables.cohorts.items():
-                self._untried[shape] += len(pods) if gates or message is None else 0
-            for key, workload in sorted(self._workloads.items()):
-                self._reserve(key, workload, clock)
+        for key, workload in sorted(self._workloads.items()) if policy.admission_checks else ():
+            self._reserve(key, workload)
+
+    @cached_property
+    def _untried(self) -> Counter[Shape]:
+        """Such pods exist but are no demand yet, so they count as still to come."""
+        untried: Counter[Shape] = Counter()
+        for (shape, gates, message, _), pods in self._tables.cohorts.items():
+            untried[shape] += len(pods) if gates or message is None else 0
+        return untried
+
+    @cached_property
+    def _by_owner(self) -> dict[str, str]:
+        oldest_first = sorted(self._workloads.values(), key=lambda workload: (workload["created"], workload["key"]))
+        return {uid: workload["key"] for workload in oldest_first for uid in owner_uids(workload)}
 
     def of(self, shape: Shape) -> Gang | None:
         if not self._workloads:
             return None
-        if self._by_owner is None:
-            oldest_first = sorted(self._workloads.values(), key=lambda workload: (workload["created"], workload["key"]))
-            self._by_owner = {uid: workload["key"] for workload in oldest_first for uid in owner_uids(workload)}
-        key = (
-            f"{shape.namespace}/{shape.workload}"
-            if shape.workload
-            else self._by_owner.get((shape.owner or {}).get("uid", ""), "")
-        )
-        if key in self._workloads and key not in self.by_key:
-            self.by_key[key] = Gang(key, self._workloads[key]["uid"], [], None)
+        owner = (shape.owner or {}).get("uid", "")
+        key = f"{shape.namespace}/{shape.workload}" if shape.workload else self._by_owner.get(owner, "")
+        if (workload := self._workloads.get(key)) and key not in self.by_key:
+            gang = self.by_key[key] = Gang(key, workload["uid"], [], None)
+            if self._expects_pods(conditions := Conditions(workload["object"])):
+                gang.probes, gang.problem = self._future_groups(gang, workload, conditions), ""
         return self.by_key.get(key)
 
-    def _reserve(self, key: str, workload: Json, clock: Clock) -> None:
-        obj = workload["object"]
-        checks = {
-            c["name"]: c.get("state")
-            for c in entries(obj, "status", "admissionChecks")
-            if c["name"] in self._policy.admission_checks
-        }
+    def _expects_pods(self, conditions: Conditions) -> bool:
+        if not conditions.is_true("QuotaReserved") or any(map(conditions.is_true, ("Finished", "Evicted"))):
+            return False
+        if not conditions.is_true("Admitted"):
+            return True
+        # Pods that have not appeared by now have run and been deleted, or never will.
+        admitted, clock = conditions.text("Admitted", "lastTransitionTime"), self._clock
+        overdue = not admitted or clock.passed(clock.moment_of(parse_time(admitted)), self._policy.provision_timeout)
+        return not overdue and not conditions.is_true("PodsReady")
+
+    def _reserve(self, key: str, workload: Json) -> None:
+        obj, ours = workload["object"], self._policy.admission_checks
+        checks = {c["name"]: c.get("state") for c in entries(obj, "status", "admissionChecks") if c["name"] in ours}
         if not checks or not set(checks.values()) <= {"Pending", "Ready"} or obj["spec"].get("active") is False:
             return
-        conditions = Conditions(obj)
-        if not conditions.is_true("QuotaReserved") or any(map(conditions.is_true, ("Finished", "Evicted"))):
+        if not self._expects_pods(conditions := Conditions(obj)):
             return
-        if conditions.is_true("Admitted"):
-            # Pods that have not appeared by now have run and been deleted, or never will.
-            admitted = conditions.text("Admitted", "lastTransitionTime")
-            overdue = not admitted or clock.passed(
-                clock.moment_of(parse_time(admitted)), self._policy.provision_timeout
-            )
-            if overdue or conditions.is_true("PodsReady"):
-                return
         pending = sorted(name for name, state in checks.items() if state == "Pending")
-        gang = self.by_key[key] = Gang(
-            key, workload["uid"], pending, conditions.text("QuotaReserved", "lastTransitionTime") or None
-        )
-        groups = self._future_groups(gang, workload)
+        reserved_at = conditions.text("QuotaReserved", "lastTransitionTime") or None
+        gang = self.by_key[key] = Gang(key, workload["uid"], pending, reserved_at)
+        groups = self._future_groups(gang, workload, conditions)
         if not gang.problem:
             self.future += groups
 
-    def _future_groups(self, gang: Gang, workload: Json) -> list[Group]:
+    def _future_groups(self, gang: Gang, workload: Json, conditions: Conditions) -> list[Group]:
         present: Counter[str] = Counter()
         for shape in shapes_of(workload, self._tables):
-            present[shape.labels.get(KUEUE_POD_SET, "")] += shape.pods - self._untried[shape]
+            # Before admission, pods that have ended belong to an earlier attempt.
+            earlier = 0 if conditions.is_true("Admitted") else shape.ended
+            present[shape.labels.get(KUEUE_POD_SET, "")] += shape.pods - self._untried[shape] - earlier
         assignments = {a["name"]: a for a in entries(workload["object"], "status", "admission", "podSetAssignments")}
         groups = []
         for pod_set in workload["pod_sets"]:
@@ -94,7 +96,8 @@ class Gangs:
             unlabelled = min(count, present[""])
             present[""] -= unlabelled
             if count > unlabelled and (group := self._future_group(gang, pod_set, assignment)):
-                group.count, group.created = count - unlabelled, workload["created"]
+                group.count = group.left = count - unlabelled
+                group.created = workload["created"]
                 groups.append(group)
         return groups
 

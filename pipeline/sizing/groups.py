@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from pipeline.model.events import VerdictName
+from pipeline.model.names import HOSTNAME, NODE_NAME
 from pipeline.model.objects import NodeRule, Shape, Spread, WaitingPod
 from pipeline.model.slim import digest
+
+# Topology keys whose domains are single nodes.
+PER_NODE = (None, HOSTNAME, NODE_NAME)
 
 
 class Verdict:
@@ -24,13 +28,14 @@ class Verdict:
 class Tally:
     """Pods of some kind on each row of the board. `key` is the topology that a rule about them looks at."""
 
-    __slots__ = ("bit", "key", "rows", "what")
+    __slots__ = ("bit", "expendable", "key", "rows", "what")
 
     def __init__(self, key: str | None, what: object, bit: int) -> None:
         self.key = key  # None: the node itself
         self.what = what
         self.bit = bit
         self.rows: dict[int, int] = {}
+        self.expendable: dict[int, int] = {}  # those of them that a pod may preempt
 
 
 @dataclass(eq=False)
@@ -43,6 +48,9 @@ class Gang:
     reserved_at: str | None
     problem: str = ""  # why its future pods cannot be sized
     groups: list["Group"] = field(default_factory=list)
+    # Pods that are no demand yet, but must have room before anything is bought for the others.
+    probes: list["Group"] = field(default_factory=list)
+    has_unfixable: bool = False
 
 
 @dataclass(eq=False)

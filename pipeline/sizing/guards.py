@@ -137,6 +137,9 @@ class Guards:
         promised = [h for h in arrived if group.rule.admits(blueprint.host(h.zone).labels, blueprint.taints)]
         if not promised and not stock.asked and not stock.pool.states["upcoming"]:
             return arrived  # They all landed in the wrong zone, and the next ones may well do so too.
+        if not group.pods:
+            # Pods that do not exist yet can only be let down by a node's labels and taints.
+            promised = [host for host in promised if not group.rule.admits(host.labels, host.taints)]
         free, neighbours = board.free_for(group), Neighbours(board, group)
         rows = [(host, board.fleet.rows[host.name]) for host in promised if host.offers_room]
         return [

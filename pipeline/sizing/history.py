@@ -38,6 +38,7 @@ class NodePast:
     pool: str = ""  # the pool whose asks it met
     awaited: bool = False  # it counted as upcoming in the last round
     started: int | None = None
+    tainted: int | None = None  # since when it has our removal taint
     removed: bool = False  # the provider has been told to delete it
 
     @classmethod
@@ -83,6 +84,7 @@ class PoolPast:
     backoff: int = 0
     backoff_reason: str = ""
     withdraw: int = 0
+    withdraw_tries: int = 0
     no_removal_until: int | None = None
     purchases: dict[str, int] = field(default_factory=dict)  # group -> when nodes were asked for it
     refusals: dict[str, int] = field(default_factory=dict)  # group -> when its purchase failed

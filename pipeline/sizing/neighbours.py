@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterator
 
 from pipeline.model.objects import NodeRule, PodTerm, Port, Spread
 from pipeline.model.selectors import Requirement, Toleration
-from pipeline.sizing.board import PER_NODE, Board
-from pipeline.sizing.groups import Group, Tally
+from pipeline.model.tables import bump
+from pipeline.sizing.board import Board
+from pipeline.sizing.groups import PER_NODE, Group, Tally
 from pipeline.sizing.tallies import repel
 from pipeline.sizing.templates import Host
 
@@ -37,6 +38,12 @@ class _Rule(ABC):
 
 
 class _Avoid(_Rule):
+    def __init__(self, board: Board, group: Group, tally: Tally) -> None:
+        super().__init__(board, group, tally)
+        for row, count in () if group.shape.rules.never_preempts else tally.expendable.items():
+            if (domain := board.domain(self.key, board.hosts[row], row)) is not None:
+                bump(self.counts, domain, -count)
+
     def quota(self, domain: Hashable | None, host: Host) -> int:
         if domain in self.counts:
             return 0

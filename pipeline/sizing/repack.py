@@ -6,9 +6,9 @@ about zones, so the packer can then pair them up better.
 
 from collections import Counter
 
-from pipeline.sizing.board import PER_NODE, Board, Placement
+from pipeline.sizing.board import Board, Placement
 from pipeline.sizing.buying import as_item
-from pipeline.sizing.groups import Group
+from pipeline.sizing.groups import PER_NODE, Group
 from pipeline.sizing.patterns import pack
 from pipeline.sizing.supply import Reach, Stock, Supply
 

@@ -10,17 +10,17 @@ from pipeline.model.tables import Tables
 from pipeline.sizing import verdicts, wording
 from pipeline.sizing.board import Board
 from pipeline.sizing.buying import Buyer
-from pipeline.sizing.choice import Choice
-from pipeline.sizing.counting import count_nodes
+from pipeline.sizing.choice import Choice, tier
+from pipeline.sizing.counting import Count, count_nodes
 from pipeline.sizing.demand import find_demand
 from pipeline.sizing.fleet import Fleet
-from pipeline.sizing.groups import Group, Verdict
+from pipeline.sizing.groups import Gang, Group, Verdict
 from pipeline.sizing.guards import PATIENCE, Guards, could_be_cured
 from pipeline.sizing.history import NEVER, Clock, History
 from pipeline.sizing.outcome import Plan, PoolPlan
 from pipeline.sizing.scale_in import choose_removals, empty_hosts
 from pipeline.sizing.strategy import Strategy, seat_on_ready_nodes
-from pipeline.sizing.supply import Limit, Reach, Supply
+from pipeline.sizing.supply import Limit, Reach, Stock, Supply
 
 # For each pass of a round, in the board's units of work. A snapshot has no next round, and so no budget.
 WORK_BUDGET = 1_000_000
@@ -32,12 +32,16 @@ def size_cluster(tables: Tables, fleet: Fleet, policy: Policy, history: History,
     return _Round(tables, fleet, policy, history, clock).run()
 
 
+def _incomplete(gang: Gang, cause: str) -> Limit:
+    return Limit("gang_incomplete", f"workload {gang.key} needs all of its pods placed, and {cause}")
+
+
 class _Round:
     def __init__(self, tables: Tables, fleet: Fleet, policy: Policy, history: History, clock: Clock) -> None:
         self._policy, self._history, self._clock = policy, history, clock
         self._demand = demand = find_demand(tables, policy, clock)
         self._groups = [group for group in demand.groups if not group.nominated]
-        self._board = board = Board(tables, fleet, demand.groups)
+        self._board = board = Board(tables, fleet, demand.groups + [p for gang in demand.gangs for p in gang.probes])
         self._supply = supply = Supply(board, policy, history, clock)
         self._choice = Choice(board, supply)
         self._guards = Guards(board, supply, policy, history, clock)
@@ -101,12 +105,13 @@ class _Round:
         board, supply = self._board, self._supply
         limits = {name: supply.binding_limit(stock) for name, stock in supply.stocks.items()} if groups else {}
         ran_out = self._buyer.out_of_time
+        tight = {name for name in limits if supply.is_tight(supply.stocks[name])}
         mark = supply.mark()
         self._buyer.buy(groups, Reach.UNLIMITED)
         for plan in self._pools.values():
             plan.wanted = plan.stock.size
         placed = verdicts.tally_placements(board, supply, board.placements[mark[0] :])
-        hopeless = {group.gang for group in groups if group.left and group.gang in strategy.blocked}
+        hopeless = {gang for gang in strategy.blocked if gang.has_unfixable or any(g.left for g in gang.groups)}
         for group in groups:
             by_pool: Counter[str | None] = Counter()
             for (_, pool), (_, count) in placed.get(group, {}).items():
@@ -114,7 +119,9 @@ class _Round:
             for pool, count in by_pool.items():
                 stock = supply.stocks.get(pool or "")
                 refusals = self._plan.purchases.refused.get(group, {})
-                limit = refusals[stock] if stock in refusals else limits.get(pool or "", _OUT_OF_TIME)
+                # Under spread, one zone's limit holds the other zones back too.
+                culprit = next((name for name in (pool, *by_pool) if name in tight), pool)
+                limit = refusals[stock] if stock in refusals else limits.get(culprit or "", _OUT_OF_TIME)
                 if group.gang and group.gang in strategy.blocked:
                     cause = (
                         "some of its pods fit no pool"
@@ -123,9 +130,7 @@ class _Round:
                         if stock
                         else "a limit stops the rest"
                     )
-                    limit = Limit(
-                        "gang_incomplete", f"workload {group.gang.key} needs all of its pods placed, and {cause}"
-                    )
+                    limit = _incomplete(group.gang, cause)
                 self._limit(group, count, limit, pool)
             if group.left and self._buyer.out_of_time and (ran_out or self._buyer.has_options(group)):
                 self._limit(group, group.left, _OUT_OF_TIME, None)
@@ -146,10 +151,9 @@ class _Round:
         """A pod that fits and stays refused earns its pool one node, if the guards agree."""
         for group in self._groups:
             verdict = group.verdicts[0][0] if group.verdicts and group.pods else None
-            if not verdict or verdict.code != "room_exists" or not verdict.pool or not could_be_cured(group):
+            if not verdict or verdict.code != "room_exists" or not could_be_cured(group):
                 continue
-            plan = self._pools[verdict.pool]
-            if plan.stock not in self._choice.options(group) and not plan.stock.pool.counts:
+            if (plan := self._pool_to_overrule(group)) is None:
                 continue
             pod = group.pods[0].key
             since = self._plan.stuck_since[pod] = self._history.stuck_since.get(pod, self._clock.now)
@@ -158,6 +162,24 @@ class _Round:
                 earned = self._earn_node(plan, group, count)
                 if earned.name != "limited":
                     group.verdicts[0] = earned, count
+
+    def _pool_to_overrule(self, group: Group) -> PoolPlan | None:
+        """The preferred pool that has nodes to judge by and may grow, or is growing already."""
+        counting = [plan.stock for plan in self._counting if plan.stock.pool.declares(group.rule)]
+        stocks = [s for s in (*sorted(self._choice.worth_buying(group), key=tier), *counting) if s.pool.hosts]
+        refused = self._plan.purchases.refused.get(group, {})
+
+        def is_stopped(stock: Stock) -> bool:
+            if stock in refused:
+                return refused[stock].code == "purchase_failed"
+            return not (
+                stock.new
+                or self._supply.available(stock, Reach.ALLOWED)
+                or stock.pool.states["upcoming"]
+                or stock.asked
+            )
+
+        return self._pools[min(stocks, key=is_stopped).pool.name] if stocks else None
 
     def _earn_node(self, plan: PoolPlan, group: Group, count: int) -> Verdict:
         stock, name = plan.stock, plan.stock.pool.name
@@ -176,19 +198,35 @@ class _Round:
         plan.hold(limit, group, count)
         return Verdict("limited", limit.code, limit.reason, name)
 
-    def _count(self, plan: PoolPlan, leftovers: list[Group]) -> None:
-        stock, pool = plan.stock, plan.stock.pool
+    def _untaken(self, plan: PoolPlan) -> Counter[Shape]:
+        """Unbound pods that a counting pool has room for, or that will be its own once they are tried."""
         unbound: Counter[Shape] = Counter()
         for group in self._groups:
-            unbound[group.shape] += sum(n for verdict, n in group.verdicts if verdict.pool == pool.name)
-        for group in leftovers:
-            unbound[group.shape] += group.left
+            unbound[group.shape] += sum(n for verdict, n in group.verdicts if verdict.pool == plan.stock.pool.name)
+        templates = [host for pool in self._board.fleet.pools.values() for host in pool.templates]
         for group in self._demand.settled:
-            if group.verdicts[0][0].name not in ("gated", "expendable") and self._counting_pool(group) is plan:
-                group.size = self._board.vector(dict(group.shape.requests))
-                unbound[group.shape] += 0 if self._buyer.has_options(group) else group.count
-        count = count_nodes(pool, unbound, self._board.tables)
+            is_live = group.shape.busy and group.verdicts[0][0].name != "gated" and self._counting_pool(group) is plan
+            if is_live and all(wording.template_failures(self._board, group, host) for host in templates):
+                unbound[group.shape] += group.count
+        return unbound
+
+    def _count(self, plan: PoolPlan, leftovers: list[Group]) -> None:
+        stock, pool, untaken = plan.stock, plan.stock.pool, self._untaken(plan)
+
+        def nodes_for(groups: list[Group]) -> Count:
+            unbound = Counter(untaken)
+            for group in groups:
+                unbound[group.shape] += group.left
+            return count_nodes(pool, unbound, self._board.tables)
+
+        count = nodes_for(leftovers)
         plan.wanted = max(count.nodes, plan.wanted if plan.wanted > len(pool.hosts) + stock.asked else 0)
+        while count.nodes > stock.size + self._supply.can_buy(stock) and (
+            gang := next((g.gang for g in reversed(leftovers) if g.gang), None)
+        ):
+            for group in (group for group in leftovers if group.gang is gang):
+                self._limit(group, group.left, _incomplete(gang, self._supply.binding_limit(stock).reason), pool.name)
+            count = nodes_for(leftovers := [group for group in leftovers if group.gang is not gang])
         if self._supply.grant(stock, count.nodes - stock.size):
             plan.grow_code, plan.grow_reason = "pod_count", f"{count.reason}: {plural(count.nodes, 'node')}"
         if count.nodes > stock.size:

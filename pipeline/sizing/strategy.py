@@ -68,7 +68,7 @@ class Strategy:
             self._place(best)
 
     def _is_incomplete(self, gang: Gang) -> bool:
-        return any(group.left for group in gang.groups if group not in self._elsewhere)
+        return gang.has_unfixable or any(group.left for group in gang.groups if group not in self._elsewhere)
 
     def _breaks_spread(self, first_placement: int) -> bool:
         board = self._board
@@ -81,7 +81,7 @@ class Strategy:
         supply, buyer = self._supply, self._buyer
         mark = supply.mark()
         self._place_all(way)
-        if buyer.had_order_to_choose and supply.bought > 1 and not buyer.out_of_time:
+        if buyer.had_order_to_choose and len(supply.openings) > mark[1] + 1 and not buyer.out_of_time:
             if repack(self._board, supply, mark):
                 # The nodes saved may be allowed to pods that a limit stopped.
                 self._buy([group for group in self._groups if group.gang not in self.blocked], way)
@@ -106,9 +106,9 @@ class Strategy:
         outranked = (
             left_out
             and left_out[0].priority > groups[-1].priority
-            and any(not supply.available(stock, Reach.ALLOWED) for stock in supply.stocks.values())
+            and any(supply.is_tight(stock) for stock in supply.stocks.values())
         )
-        if outranked or any(group.gang and self._is_incomplete(group.gang) for group in groups):
+        if outranked or any(group.gang and (group.gang.probes or self._is_incomplete(group.gang)) for group in groups):
             supply.undo(mark)
             self._buyer.extend_budget()
             self._place_in_turn(way)
@@ -120,10 +120,16 @@ class Strategy:
             turns.setdefault(group.gang or group.priority, []).append(group)
         for owner, groups in turns.items():
             mark = self._supply.mark()
-            self._buy(groups, way)
-            if isinstance(owner, Gang) and self._is_incomplete(owner):
+            probes = (
+                [probe for probe in owner.probes if self._buyer.has_options(probe)] if isinstance(owner, Gang) else []
+            )
+            self._buy(groups + probes, way)
+            if isinstance(owner, Gang) and (self._is_incomplete(owner) or any(probe.left for probe in probes)):
                 self._supply.undo(mark)
                 self.blocked.add(owner)
+            elif probes:
+                self._supply.undo(mark)
+                self._buy(groups, way)
         self._buy([group for group in self._groups if group.wants and not group.gang], way)
 
     def _buy(self, groups: list[Group], way: Way) -> None:

@@ -70,7 +70,7 @@ class Supply:
             )
             self.stocks[name] = Stock(pool, past.asked, self.outage or backoff)
         self._nodes = len(fleet.hosts) + sum(stock.asked for stock in self.stocks.values())
-        self.bought = 0
+        self.bought = self._bought_live = 0
         self.openings: list[Opening] = []
         self.new_rows: set[int] = set()
         self.fillers: set[int] = set()
@@ -80,7 +80,11 @@ class Supply:
                 continue
             booting = self.stocks[host.pool].booting.get(host.zone) if host.pool and host.room else None
             # One that is just like its template is packed like a new node, so that rounds agree with each other.
-            if booting is None or (load and not all(shape.role for shape in load.shapes)):
+            if (
+                booting is None
+                or host.name in board.nominated
+                or (load and not all(shape.role for shape in load.shapes))
+            ):
                 board.set_open(row, True)
             else:
                 booting.insert(0, row)
@@ -88,14 +92,20 @@ class Supply:
     def _limits(self, stock: Stock) -> dict[str, int]:
         """How many more nodes each limit allows."""
         most, total = stock.pool.rules.limit, self._policy.max_nodes_total
+        bought = self._bought_live if stock.pool.live else self.bought  # Advice must not use up a live pool's room.
         return {
             "max": MAX_NODES if most is None else most - stock.size,
-            "max_nodes_total": MAX_NODES if total is None else total - self._nodes - self.bought,
-            "max_nodes_per_scale_up": self._policy.max_nodes_per_scale_up - self.bought,
+            "max_nodes_total": MAX_NODES if total is None else total - self._nodes - bought,
+            "max_nodes_per_scale_up": self._policy.max_nodes_per_scale_up - bought,
         }
 
     def can_buy(self, stock: Stock) -> int:
         return 0 if stock.stop else max(0, min(self._limits(stock).values()))
+
+    def is_tight(self, stock: Stock) -> bool:
+        """Whether a limit keeps the pool from one more node in some zone."""
+        sizes = stock.zone_sizes.values()
+        return self.available(stock, Reach.ALLOWED) <= (max(sizes) + 1) * len(sizes) - sum(sizes) - 1
 
     def binding_limit(self, stock: Stock) -> Limit:
         limits = self._limits(stock)
@@ -167,8 +177,12 @@ class Supply:
         """Buy up to `count` nodes that no placement stands behind. This cannot be undone."""
         if count := max(0, min(count, self.can_buy(stock))):
             stock.extra = max(stock.extra, stock.asked) + count
-            self.bought += count
+            self._note_bought(stock, count)
         return count
+
+    def _note_bought(self, stock: Stock, count: int) -> None:
+        self.bought += count
+        self._bought_live += count * stock.pool.live
 
     def _open_booting(self, stock: Stock, zone: str) -> int:
         row = stock.booting[zone].pop()
@@ -180,7 +194,7 @@ class Supply:
         stock.zone_sizes[zone] += 1
         stock.extra += 1
         if stock.extra > stock.asked:
-            self.bought += 1
+            self._note_bought(stock, 1)
             self.new_rows.add(row)
         self.openings.append(Opening(stock, zone, row))
         return row
@@ -204,7 +218,7 @@ class Supply:
                 self._board.set_open(row, False)
                 continue
             self._board.remove_last()
-            self.bought -= stock.extra > stock.asked
+            self._note_bought(stock, -(stock.extra > stock.asked))
             stock.extra -= 1
             stock.zone_sizes[zone] -= 1
             self.new_rows.discard(row)

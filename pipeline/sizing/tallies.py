@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pipeline.model.base import Json
 from pipeline.model.objects import PodTerm, Port, Shape
 from pipeline.model.selectors import LabelIndex
-from pipeline.model.tables import Tables
+from pipeline.model.tables import Tables, bump
 from pipeline.sizing.fleet import Fleet
-from pipeline.sizing.groups import Group, Tally
+from pipeline.sizing.groups import PER_NODE, Group, Tally
 
 
 def repel(one: Shape, other: Shape, namespaces: Mapping[str, Json]) -> Port | PodTerm | None:
@@ -36,7 +36,9 @@ class _Linker:
                 if staying:
                     count -= shape.leaving.get(node, 0)
                 if count and (row := self._rows.get(node)) is not None:
-                    tally.rows[row] = tally.rows.get(row, 0) + count
+                    bump(tally.rows, row, count)
+                    if key in PER_NODE and shape in self._tables.expendable:
+                        bump(tally.expendable, row, count)
         for group in feeders:
             group.feeds.append(tally)
         return tally

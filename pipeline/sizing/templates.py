@@ -75,18 +75,23 @@ def with_declared_taints(taints: Iterable[Taint], rules: LoggedPool) -> tuple[Ta
     return tuple({(taint.key, taint.effect): taint for taint in [*taints, *declared]}.values())
 
 
-def learn(source: Node, zones: list[str], daemons: Iterable[Shape], tables: Tables, before: Learnt | None) -> Learnt:
+def largest_daemons(pods: Iterable[Shape]) -> dict[str, Json]:
+    """Each DaemonSet once, at the largest requests of its pods."""
+    largest: dict[str, Json] = {}
+    for shape in sorted(pods, key=lambda shape: shape.id):
+        requests = largest.setdefault(shape.owner_name or "", shape.slim())["requests"]
+        requests.update({name: max(amount, requests.get(name, 0)) for name, amount in shape.requests})
+    return largest
+
+
+def learn(source: Node, zones: list[str], daemons: dict[str, Json], tables: Tables, before: Learnt | None) -> Learnt:
     load = tables.loads.get(source.name)
     on_source = sorted(load.shapes if load else (), key=lambda shape: shape.id)
     mirrors = [shape.slim() for shape in on_source if shape.role == "mirror" for _ in range(shape.nodes[source.name])]
-    largest: dict[str, Json] = {}
-    for shape in sorted(daemons, key=lambda shape: shape.id):
-        requests = largest.setdefault(shape.owner_name or "", shape.slim())["requests"]
-        requests.update({name: max(amount, requests.get(name, 0)) for name, amount in shape.requests})
     if before and before.node["key"] == source.name and source.cordoned:
         # A node on its way out loses its pods first; the next one will have them again.
-        mirrors, largest = mirrors or before.mirrors, before.daemons | largest
-    return Learnt(source.slim(), mirrors, largest, zones)
+        mirrors, daemons = mirrors or before.mirrors, before.daemons | daemons
+    return Learnt(source.slim(), mirrors, daemons, zones)
 
 
 class Blueprint:
@@ -100,6 +105,7 @@ class Blueprint:
         pool_key: str | None,
         policy: Policy,
         daemon_sets: list[Shape],
+        daemons_seen: dict[str, Json],
     ) -> None:
         self.pool, self.learnt = pool, learnt
         self._daemon_sets = daemon_sets
@@ -108,8 +114,9 @@ class Blueprint:
         self.allocatable = source.allocatable if source else {"pods": 110} | declared_allocatable(rules)
         self.taints = with_declared_taints(lasting_taints(source.taints if source else (), policy), rules)
         self._charged = [Shape(slim) for slim in learnt.mirrors] if learnt else []
-        if learnt and not daemon_sets:
-            self._charged += [Shape(slim) for _, slim in sorted(learnt.daemons.items())]
+        if not daemon_sets:
+            seen = (learnt.daemons if learnt else {}) | daemons_seen
+            self._charged += [Shape(slim) for _, slim in sorted(seen.items())]
         self._hosts: dict[str, Host] = {}
 
     def host(self, zone: str) -> Host:

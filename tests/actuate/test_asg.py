@@ -147,3 +147,12 @@ def test_a_launch_that_fails_later_is_reported(endpoint, monkeypatch):
         harness.apply(2)
         wait_for(lambda: len(harness.results) == 2)
     assert (harness.results[1]["code"], harness.results[1]["reason"]) == ("no_capacity", "InsufficientInstanceCapacity")
+
+
+def test_a_weighted_group_is_refused(endpoint, monkeypatch):
+    def weighted(original):
+        return {"AutoScalingGroups": [original()["AutoScalingGroups"][0] | {"DesiredCapacityType": "vcpu"}]}
+
+    answering(monkeypatch, describe_auto_scaling_groups=weighted)
+    with Group(endpoint, 1).harness() as harness:
+        assert "not in instances" in harness.apply(2)["reason"]

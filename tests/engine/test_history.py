@@ -303,3 +303,22 @@ def test_a_counting_pool_does_not_buy_again_for_a_pod_that_its_new_node_refused(
     lab.put(pod("huge", cpu="9"))
     lab.wait(DAY // 2)
     assert lab.targets() == [2, 1]
+
+
+def test_only_the_machines_that_will_not_come_are_withdrawn_and_a_failed_withdrawal_is_tried_again():
+    lab = Lab(*pods("web", 5), pools={"general": live()})
+    lab.result("general")
+    lab.result("general", "failed", "no_capacity", lost=1)
+    assert (lab.decision()["withdraw"], lab.decision()["provider_size"]) == (1, 4)
+    lab.result("general", "failed", "provider_error", action="withdraw")
+    lab.delete("Pod", "web-4")
+    assert not lab.decision()["apply"]
+    lab.wait(5 * MINUTE)
+    assert (lab.decision()["withdraw"], lab.decision()["apply"]) == (1, True)
+
+
+def test_a_node_that_is_stuck_with_our_taint_stops_counting_as_room():
+    lab = Lab(node("n1", taints=[{"key": REMOVAL, "effect": "NoSchedule"}]), pod("web"), pools={"general": live()})
+    assert lab.verdict("web") == "fits_existing"
+    lab.wait(25 * SECOND)
+    assert lab.decision()["target"] == 2

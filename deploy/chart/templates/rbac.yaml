@@ -26,7 +26,7 @@
 {{- if has .resource (list "machinedeployments" "machinesets") }}
 - {apiGroups: [{{ .apiGroup }}], resources: [{{ .resource }}], resourceNames: {{ $names }}, verbs: [patch]}
 - {apiGroups: [{{ .apiGroup }}], resources: [machinesets], verbs: [list]}
-- {apiGroups: [{{ .apiGroup }}], resources: [machines], verbs: [list, patch]}
+- {apiGroups: [{{ .apiGroup }}], resources: [machines], verbs: [list, patch, delete]}
 {{- end }}
 {{- end }}
 

@@ -1,0 +1,91 @@
+"""Removals that a fault or a slow controller left half done."""
+
+import pytest
+
+from pipeline.actuate import actuator, pool_lane
+from pipeline.model.names import REMOVAL
+from pipeline.sim.cloud import MachineType
+from pipeline.sim.cluster import SimCluster
+from pipeline.sim.manifests import CAPI_PATH, pod, pod_spec
+from pipeline.watch.api import ApiError
+from tests.actuate.harness import Harness
+from tests.stack.processes import wait_for
+from tests.world import SMALL, pool_config
+
+POOLS, POOL, NODE = (
+    {"general": pool_config("general")},
+    f"{CAPI_PATH}/machinedeployments/general",
+    "/api/v1/nodes/general-2",
+)
+
+
+@pytest.fixture
+def sim(short_taint_wait, monkeypatch):
+    monkeypatch.setattr(actuator, "SWEEP_EVERY", 100)
+    cluster = SimCluster(boot_seconds=0)
+    cluster.cloud.add_pool("general", MachineType(SMALL), 3)
+    cluster.step()
+    return cluster
+
+
+def outcome(sim):
+    sim.step()
+    nodes = sim.store.items("/api/v1/nodes")
+    return (
+        sim.store.call("GET", POOL)["spec"]["replicas"],
+        [n["metadata"]["name"][-1] for n in nodes],
+        REMOVAL in str(nodes),
+    )
+
+
+def break_once(sim, after_writing, meanwhile):
+    call = sim.store.call
+
+    def broken(method, path, body=None, **params):
+        if (method, path) != ("PATCH", POOL):
+            return call(method, path, body, **params)
+        sim.store.call = call
+        if after_writing:
+            call(method, path, body)
+        meanwhile()
+        raise ApiError("cannot reach the API server at https://management.internal:6443")
+
+    sim.store.call = broken
+
+
+def test_giving_up_restores_the_size_so_that_no_other_node_goes(sim, monkeypatch):
+    with Harness(sim.store, POOLS) as harness:
+        harness.apply(remove=["general-2"])
+        monkeypatch.setattr(pool_lane, "GIVE_UP_AFTER", 0)
+        wait_for(lambda: len(harness.results) == 2)
+    assert outcome(sim) == (3, ["1", "2", "3"], False)
+
+
+def test_a_node_that_was_protected_after_a_fault_stays_and_no_address_is_published(sim):
+    protection = {"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}}
+    break_once(sim, False, lambda: sim.store.call("PATCH", NODE, protection))
+    with Harness(sim.store, POOLS) as harness:
+        assert harness.apply(remove=["general-2"])["reason"] == "cannot reach the API server at <address>"
+        wait_for(lambda: len(harness.results) == 2)
+    assert outcome(sim) == (3, ["1", "2", "3"], False)
+
+
+def test_a_removal_that_took_effect_is_finished_although_its_pods_are_ending(sim):
+    ending = pod("default", "logs", pod_spec({}, nodeName="general-2"), deletionTimestamp="2027-01-01T00:00:00Z")
+    break_once(sim, True, lambda: sim.store.call("POST", "/api/v1/namespaces/default/pods", ending))
+    with Harness(sim.store, POOLS) as harness:
+        harness.apply(remove=["general-2"])
+        wait_for(lambda: harness.results[-1]["removed"])
+    assert outcome(sim) == (2, ["1", "3"], False)
+
+
+def test_the_named_machine_goes_although_others_are_still_to_be_created(sim, monkeypatch):
+    monkeypatch.setattr(pool_lane, "ABANDONED_AFTER", 0)
+    sim.store.call("PATCH", POOL, {"spec": {"replicas": 5}})
+    with Harness(sim.store, POOLS) as harness:
+        assert harness.apply(remove=["general-2"])["after"] == 4
+        wait_for(lambda: len(sim.store.items(f"{CAPI_PATH}/machines")) == 2)
+    assert [machine["metadata"]["name"] for machine in sim.store.items(f"{CAPI_PATH}/machines")] == [
+        "general-1",
+        "general-3",
+    ]
