@@ -26,6 +26,8 @@ from tests.builders import (
 
 POOL = {"template": TEMPLATE}
 GPU_POOL = {"template": {"allocatable": TEMPLATE["allocatable"] | {GPU: "1"}}}
+ADMITTED = workload("train", 4, check="Ready", admitted=True)
+MEMBER = {"annotations": {"kueue.x-k8s.io/workload": "train"}}
 
 
 @pytest.mark.parametrize("case", fixture_lines("sizing"), ids=lambda case: case["name"])
@@ -156,6 +158,40 @@ CASES = {
         {"general": 1, "market": 1},
         {"needs_node": 3},
     ),
+    "a GPU pool will do when affinity rules the plain pool out": (
+        [
+            node("g1", pool="gpu", zone="b", devices={GPU: "1"}),
+            pod("db", "4", on="g1"),
+            pod("cache", "1", affinity=repelling("db", ZONE, "podAffinity")),
+        ],
+        {"plain": POOL | {"zones": ["a"]}},
+        {"gpu": 1},
+        {"needs_node": 1},
+    ),
+    "a twin that holds a pod less does not shrink the other": (
+        pods("web", 8, cpu="2"),
+        {"a": POOL, "b": {"template": {"allocatable": TEMPLATE["allocatable"] | {"cpu": "3950m"}}}},
+        {"a": 4},
+        {"needs_node": 8},
+    ),
+    "pods that must share a node get one that holds them all": (
+        pods("ring", 3, cpu="1500m", affinity=repelling("ring", kind="podAffinity")),
+        {"a": POOL, "large": {"template": {"allocatable": TEMPLATE["allocatable"] | {"cpu": "16"}}}},
+        {"large": 1},
+        {"needs_node": 3},
+    ),
+    "a gang counts its pods that the scheduler has not tried": (
+        [ADMITTED, *pods("tried", 2, metadata=MEMBER), *pods("untried", 2, message=None, metadata=MEMBER)],
+        {"general": POOL | {"max": 2}},
+        {},
+        {"limited": 2, "not_tried": 2},
+    ),
+    "a counting pool takes a gang whole or not at all": (
+        [ADMITTED, *pods("train", 4, metadata=MEMBER)],
+        {"market": {"strategy": "count", "pods_per_node": 1, "max": 2}},
+        {},
+        {"limited": 4},
+    ),
 }
 
 
@@ -170,6 +206,12 @@ def test_a_workload_whose_flavor_is_not_in_the_input_adds_nothing_and_says_so():
     train["status"]["admission"]["podSetAssignments"][0]["flavors"] = {"cpu": "spot"}
     plan = snapshot([train], pools={"general": POOL}, policy={"admission_checks": ["capacity"]}).plan()
     assert (added(plan), plan.gangs[0].problem) == ({}, "ResourceFlavor spot is not in the input")
+
+
+def test_a_dry_run_pool_uses_up_none_of_the_clusters_limit():
+    demand = [pod("first", priority=10, nodeSelector={"pool": "dry"}), pod("second", nodeSelector={"pool": "live"})]
+    plan = snapshot(demand, pools={"dry": POOL, "live": live()}, policy={"max_nodes_total": 1}).plan()
+    assert added(plan)["live"] == 1
 
 
 def test_an_unfixable_pod_gets_every_failed_check_of_each_pool():
