@@ -77,9 +77,7 @@ class Nodes:
                 "annotations": {REMOVAL: new and orjson.dumps({"schema": 1, **new._asdict()}).decode()},
             }
             spec = {"taints": taints + [{"key": REMOVAL, "effect": "NoSchedule"}] * bool(new)}
-            return self._api.call(
-                "PATCH", f"/api/v1/nodes/{live['metadata']['name']}", {"metadata": metadata, "spec": spec}
-            )
+            return self._api.find(f"/api/v1/nodes/{live['metadata']['name']}", {"metadata": metadata, "spec": spec})
 
         return retry_conflicts(attempt)
 

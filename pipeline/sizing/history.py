@@ -94,6 +94,10 @@ class PoolPast:
         return sum(ask.count for ask in self.asks)
 
 
+# By pool and zone: how many pods of which groups each upcoming node is meant for.
+Seats = dict[str, dict[str, list[dict[str, int]]]]
+
+
 @dataclass
 class History:
     is_snapshot: bool = False
@@ -102,6 +106,7 @@ class History:
     pools: dict[str, PoolPast] = field(default_factory=dict)
     empty_since: dict[str, int] = field(default_factory=dict)  # by node
     stuck_since: dict[str, int] = field(default_factory=dict)  # by pod: it fits, yet stays refused
+    seats: Seats = field(default_factory=dict)
 
     def pool(self, name: str) -> PoolPast:
         return self.pools.get(name) or PoolPast()

@@ -6,14 +6,12 @@ about zones, so the packer can then pair them up better.
 
 from collections import Counter
 
-from pipeline.sizing.board import Board, Placement
+from pipeline.sizing.board import Board
 from pipeline.sizing.buying import as_item
 from pipeline.sizing.groups import PER_NODE, Group
+from pipeline.sizing.layout import Contents, Layout
 from pipeline.sizing.patterns import pack
-from pipeline.sizing.supply import Reach, Stock, Supply
-
-Contents = dict[Group, int]
-Layout = dict[Stock, dict[str, list[Contents]]]  # the nodes that each pool needs in each zone
+from pipeline.sizing.supply import Supply
 
 
 def _pinned(groups: set[Group]) -> set[Group]:
@@ -36,45 +34,14 @@ def _tighten(board: Board, nodes: list[Contents], room: tuple[int, ...], pinned:
     return min(nodes, kept + packed, key=len)
 
 
-def _build(board: Board, supply: Supply, layout: Layout) -> bool:
-    rows: dict[Group, dict[int, int]] = {}
-    for stock, zones in layout.items():
-        while any(zones.values()):
-            route = supply.route(stock, lambda zone: bool(zones.get(zone)), Reach.ALLOWED)  # noqa: B023
-            if not route:
-                return False
-            row = supply.open_route(stock, route)[-1]
-            for group, count in zones[route[-1]].pop().items():
-                rows.setdefault(group, {})[row] = count
-    board.place_patterns([Placement(group, list(own), list(own.values())) for group, own in rows.items()])
-    return True
-
-
 def repack(board: Board, supply: Supply, mark: tuple[int, int]) -> bool:
     """Returns False if it left the board worse than it found it, as zones of one pool can grow only in turn."""
-    on_opened: dict[int, Counter[Group]] = {opening.row: Counter() for opening in supply.openings[mark[1] :]}
-    elsewhere: dict[Group, Counter[int]] = {}
-    for group, rows, counts in board.placements[mark[0] :]:
-        for row, count in zip(rows, counts, strict=True):
-            if row in on_opened:
-                on_opened[row][group] += count
-            else:
-                elsewhere.setdefault(group, Counter())[row] += count
-    layout: Layout = {}
-    for stock, zone, row in supply.openings[mark[1] :]:
-        if on_opened[row]:
-            layout.setdefault(stock, {}).setdefault(zone, []).append(on_opened[row])
+    layout = Layout(board, supply, mark)
     pinned, saved = _pinned({placement.group for placement in board.placements[mark[0] :]}), 0
-    for stock, zones in layout.items():
+    for stock, zones in layout.nodes.items():
         for zone, nodes in zones.items():
-            zones[zone] = _tighten(
-                board, nodes, board.vector(stock.pool.templates[stock.pool.zones.index(zone)].room), pinned
-            )
+            room = board.vector(stock.pool.templates[stock.pool.zones.index(zone)].room)
+            zones[zone] = _tighten(board, nodes, room, pinned)
             saved += len(nodes) - len(zones[zone])
-    if not saved:
-        return True
     bought = supply.bought
-    supply.undo(mark)
-    for group, own in elsewhere.items():
-        board.place(group, list(own), list(own.values()))
-    return _build(board, supply, layout) and supply.bought <= bought
+    return not saved or (layout.rebuild() and supply.bought <= bought)

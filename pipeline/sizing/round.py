@@ -17,6 +17,7 @@ from pipeline.sizing.fleet import Fleet
 from pipeline.sizing.groups import Gang, Group, Verdict
 from pipeline.sizing.guards import PATIENCE, Guards, could_be_cured
 from pipeline.sizing.history import NEVER, Clock, History
+from pipeline.sizing.layout import Layout
 from pipeline.sizing.outcome import Plan, PoolPlan
 from pipeline.sizing.scale_in import choose_removals, empty_hosts
 from pipeline.sizing.strategy import Strategy, seat_on_ready_nodes
@@ -24,6 +25,7 @@ from pipeline.sizing.supply import Limit, Reach, Stock, Supply
 
 # For each pass of a round, in the board's units of work. A snapshot has no next round, and so no budget.
 WORK_BUDGET = 1_000_000
+_MOST_GROUPS_TO_REMEMBER = 1000
 
 _OUT_OF_TIME = Limit("work_budget", "the round ran out of its budget of work; it goes into the next round")
 
@@ -72,8 +74,10 @@ class _Round:
             and not self._buyer.has_options(g)
             and (self._counting_pool(g) or verdicts.beyond_packing(board, g))
         }
-        strategy = Strategy(board, supply, self._buyer, self._groups, elsewhere)
+        strategy = Strategy(board, supply, self._buyer, self._groups, elsewhere, self._history.seats)
         strategy.run()
+        if not self._history.is_snapshot and 1 < len(self._groups) <= _MOST_GROUPS_TO_REMEMBER:
+            self._plan.seats = Layout(board, supply, (on_ready_at_once, 0)).remember()
         placed = verdicts.tally_placements(board, supply, board.placements, on_ready_at_once)
         for group in self._groups:
             group.verdicts = verdicts.placed_verdicts(group, placed.get(group, {}))

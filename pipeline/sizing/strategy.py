@@ -7,18 +7,23 @@ from typing import NamedTuple
 from pipeline.sizing.board import Board
 from pipeline.sizing.buying import Buyer
 from pipeline.sizing.groups import Gang, Group
+from pipeline.sizing.history import Seats
+from pipeline.sizing.layout import Layout, seat_as_before
 from pipeline.sizing.neighbours import Neighbours
+from pipeline.sizing.rehearsal import rehearse
 from pipeline.sizing.repack import repack
 from pipeline.sizing.seating import seat
 from pipeline.sizing.supply import Reach, Supply
 
 # Beyond this many pods, a group takes its turn on Ready nodes all at once, at the age of its oldest pod.
 _MOST_PODS_IN_EXACT_ORDER = 500
+_REHEARSALS = 3
 
 
 class Way(NamedTuple):
     reaches: tuple[Reach, ...]
     largest_first: bool  # or else the groups with the least choice of pools
+    as_before: bool = False
 
 
 def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None:
@@ -38,10 +43,12 @@ def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None
 
 
 class Strategy:
-    def __init__(self, board: Board, supply: Supply, buyer: Buyer, groups: list[Group], elsewhere: set[Group]) -> None:
+    def __init__(
+        self, board: Board, supply: Supply, buyer: Buyer, groups: list[Group], elsewhere: set[Group], seats: Seats
+    ) -> None:
         """`elsewhere`: groups that only a pool we do not pack could take; a gang does not wait for them."""
         self._supply, self._buyer, self._elsewhere = supply, buyer, elsewhere
-        self._board = board
+        self._board, self._seats = board, seats
         self._groups = [group for group in groups if group.left]
         self.blocked: set[Gang] = set()
 
@@ -57,6 +64,9 @@ class Strategy:
         results = {ways[0]: self._place(ways[0])}
         if buyer.had_order_to_choose and buyer.has_time_to_spare:
             ways += [way._replace(largest_first=True) for way in ways]
+        if self._seats and Reach.UPCOMING in ways[0].reaches:
+            # Packing is a heuristic: given the very nodes that it asked for, it may not find the same answer again.
+            ways.insert(1, ways[0]._replace(as_before=True))
         for way in ways[1:]:
             if (0, 0) in results.values() or buyer.out_of_time:
                 break
@@ -66,6 +76,25 @@ class Strategy:
             supply.undo(mark)
             buyer.extend_budget()
             self._place(best)
+        if buyer.had_order_to_choose and not buyer.out_of_time and not self._drop_unused(best, mark):
+            supply.undo(mark)
+            buyer.extend_budget()
+            self._place(best)
+
+    def _drop_unused(self, way: Way, mark: tuple[int, int]) -> bool:
+        """Trades nodes that the scheduler would leave empty for nodes for the pods that it would crowd out.
+
+        Returns False if that came out worse.
+        """
+        board, supply = self._board, self._supply
+        left, bought = [group.left for group in self._groups], supply.bought
+        for _ in range(_REHEARSALS):
+            if not rehearse(board, supply, mark[0]):
+                break
+            if not Layout(board, supply, mark).rebuild():
+                return False
+            self._buy([group for group in self._groups if not group.gang], way)
+        return supply.bought <= bought and all(map(le, (group.left for group in self._groups), left))
 
     def _is_incomplete(self, gang: Gang) -> bool:
         return gang.has_unfixable or any(group.left for group in gang.groups if group not in self._elsewhere)
@@ -79,6 +108,8 @@ class Strategy:
     def _place(self, way: Way) -> tuple[int, int]:
         """Returns the pods left over that some pool fits, and the nodes bought."""
         supply, buyer = self._supply, self._buyer
+        if way.as_before:
+            seat_as_before(self._board, supply, self._groups, self._seats)
         mark = supply.mark()
         self._place_all(way)
         if buyer.had_order_to_choose and len(supply.openings) > mark[1] + 1 and not buyer.out_of_time:

@@ -140,9 +140,10 @@ class Api:
             raise ApiError(f"{method} {path}: the answer is not JSON; is this a Kubernetes API server?") from None
         return answer
 
-    def find(self, path: str) -> Json | None:
+    def find(self, path: str, patch: Json | None = None) -> Json | None:
+        """Reads or patches an object that may be gone."""
         try:
-            return self.call("GET", path)
+            return self.call("GET" if patch is None else "PATCH", path, patch)
         except ApiError as error:
             if error.status == 404:
                 return None

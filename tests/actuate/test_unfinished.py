@@ -70,6 +70,20 @@ def test_a_node_that_was_protected_after_a_fault_stays_and_no_address_is_publish
     assert outcome(sim) == (3, ["1", "2", "3"], False)
 
 
+def test_a_node_that_vanishes_before_its_last_step_is_recorded_counts_as_removed(sim):
+    call = sim.store.call
+
+    def vanishing(method, path, body=None, **params):
+        if (method, path) == ("PATCH", NODE) and '"done"' in str(body):
+            call("DELETE", NODE)
+        return call(method, path, body, **params)
+
+    sim.store.call = vanishing
+    with Harness(sim.store, POOLS) as harness:
+        result = harness.apply(remove=["general-2"])
+    assert (result["outcome"], result["removed"]) == ("applied", ["general-2"])
+
+
 def test_a_removal_that_took_effect_is_finished_although_its_pods_are_ending(sim):
     ending = pod("default", "logs", pod_spec({}, nodeName="general-2"), deletionTimestamp="2027-01-01T00:00:00Z")
     break_once(sim, True, lambda: sim.store.call("POST", "/api/v1/namespaces/default/pods", ending))

@@ -5,6 +5,7 @@ import pytest
 from pipeline.model.names import REMOVAL
 from pipeline.model.times import DAY, HOUR, MINUTE, SECOND
 from tests.builders import GPU, START, TEMPLATE, Lab, live, node, pod, pods, repelling, spread, verdict_counts
+from tests.judge.scenario import Scenario
 
 NOT_READY = [{"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"}]
 ZONED = ["zone-a", "zone-b", "zone-c"]
@@ -33,6 +34,24 @@ def test_evaluating_again_before_nodes_join_asks_for_nothing_more(demand):
     lab.wait(2 * MINUTE)
     assert (lab.targets(), lab.targets("fallback")) == ([0, asked], [0])
     assert verdict_counts(lab.plan()) == {"waiting_for_node": len(demand)}
+
+
+@pytest.mark.parametrize("seed", [30, 32, 41, 62, 74, 75, 78, 86, 88])
+def test_a_tight_packing_of_many_rules_is_not_bought_for_again(seed):
+    scenario = Scenario(seed)
+    lab = Lab(*scenario.daemon_sets, pools={pool.name: live(**pool.config(), max=500) for pool in scenario.pools})
+    demand = [own for own in scenario.running + scenario.pending if "volumes" not in own["spec"]]
+    lab.put(*(own | {"status": pod("refused")["status"]} for own in demand))
+    asked = {pool.name: lab.decision(pool.name)["target"] for pool in scenario.pools}
+    for pool in scenario.pools:
+        if asked[pool.name]:
+            lab.result(pool.name)
+        for index in range(asked[pool.name]):
+            booting = pool.node(f"{pool.name}-{index}", pool.zones[index % len(pool.zones)])
+            lab.put(booting | {"status": booting["status"] | {"conditions": [{"type": "Ready", "status": "False"}]}})
+        lab.restart()
+    lab.wait(MINUTE)
+    assert {name: max(lab.targets(name)) for name in asked} == asked
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,10 @@ def zonal(*zones, **rules):
     return {zone: POOL | {"zones": [zone], **rules} for zone in zones}
 
 
+def sized(cpu):
+    return {"template": {"allocatable": TEMPLATE["allocatable"] | {"cpu": cpu}}}
+
+
 CASES = {
     "a full plain pool does not send a plain pod to a GPU node": (
         [pod("web")],
@@ -170,15 +174,27 @@ CASES = {
     ),
     "a twin that holds a pod less does not shrink the other": (
         pods("web", 8, cpu="2"),
-        {"a": POOL, "b": {"template": {"allocatable": TEMPLATE["allocatable"] | {"cpu": "3950m"}}}},
+        {"a": POOL, "b": sized("3950m")},
         {"a": 4},
         {"needs_node": 8},
     ),
     "pods that must share a node get one that holds them all": (
         pods("ring", 3, cpu="1500m", affinity=repelling("ring", kind="podAffinity")),
-        {"a": POOL, "large": {"template": {"allocatable": TEMPLATE["allocatable"] | {"cpu": "16"}}}},
+        {"a": POOL, "large": sized("16")},
         {"large": 1},
         {"needs_node": 3},
+    ),
+    "a node that the scheduler would leave empty is traded for one that it would need": (
+        [*pods("any", 2, cpu="2", affinity=repelling("any")), pod("big", "5"), pod("bigger", "7")],
+        {"large": sized("8"), "snug": sized("2")},
+        {"large": 3},
+        {"needs_node": 4},
+    ),
+    "a group that lies wholly in its best pool keeps its node": (
+        [pod("any", "3"), pod("big", "6")],
+        {"large": sized("8"), "snug": POOL},
+        {"large": 1, "snug": 1},
+        {"needs_node": 2},
     ),
     "a gang counts its pods that the scheduler has not tried": (
         [ADMITTED, *pods("tried", 2, metadata=MEMBER), *pods("untried", 2, message=None, metadata=MEMBER)],
