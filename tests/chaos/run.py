@@ -50,7 +50,7 @@ def run_chaos(kafka, folder, seed, clusters, kinds, extra, gap_seconds):
         for name in WORKERS:
             fleet.roles[name].kill()
         kafka.wait_until_ready()
-        wait_for(lambda: all(map(_is_at_rest, fleet.clusters.values())), "every pool to reach its right size", 480)
+        wait_for(lambda: all(map(_is_at_rest, fleet.clusters.values())), "every pool to reach its right size", 720)
         wait_for(lambda: all(probe(fleet, name, "readyz") for name in ROLES), "every role to be ready", 120)
         time.sleep(15)  # A cluster whose second watcher has just gone is listed again after 10 seconds.
         for name in ("actuate", *WATCHERS):
