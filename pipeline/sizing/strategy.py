@@ -8,16 +8,14 @@ from pipeline.sizing.board import Board
 from pipeline.sizing.buying import Buyer
 from pipeline.sizing.groups import Gang, Group
 from pipeline.sizing.history import Seats
-from pipeline.sizing.layout import Layout, seat_as_before
+from pipeline.sizing.layout import seat_as_before
 from pipeline.sizing.neighbours import Neighbours
-from pipeline.sizing.rehearsal import rehearse
 from pipeline.sizing.repack import repack
 from pipeline.sizing.seating import seat
 from pipeline.sizing.supply import Reach, Supply
 
 # Beyond this many pods, a group takes its turn on Ready nodes all at once, at the age of its oldest pod.
 _MOST_PODS_IN_EXACT_ORDER = 500
-_REHEARSALS = 3
 
 
 class Way(NamedTuple):
@@ -76,25 +74,6 @@ class Strategy:
             supply.undo(mark)
             buyer.extend_budget()
             self._place(best)
-        if buyer.had_order_to_choose and not buyer.out_of_time and not self._drop_unused(best, mark):
-            supply.undo(mark)
-            buyer.extend_budget()
-            self._place(best)
-
-    def _drop_unused(self, way: Way, mark: tuple[int, int]) -> bool:
-        """Trades nodes that the scheduler would leave empty for nodes for the pods that it would crowd out.
-
-        Returns False if that came out worse.
-        """
-        board, supply = self._board, self._supply
-        left, bought = [group.left for group in self._groups], supply.bought
-        for _ in range(_REHEARSALS):
-            if not rehearse(board, supply, mark[0]):
-                break
-            if not Layout(board, supply, mark).rebuild():
-                return False
-            self._buy([group for group in self._groups if not group.gang], way)
-        return supply.bought <= bought and all(map(le, (group.left for group in self._groups), left))
 
     def _is_incomplete(self, gang: Gang) -> bool:
         return gang.has_unfixable or any(group.left for group in gang.groups if group not in self._elsewhere)

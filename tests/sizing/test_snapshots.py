@@ -184,13 +184,7 @@ CASES = {
         {"large": 1},
         {"needs_node": 3},
     ),
-    "a node that the scheduler would leave empty is traded for one that it would need": (
-        [*pods("any", 2, cpu="2", affinity=repelling("any")), pod("big", "5"), pod("bigger", "7")],
-        {"large": sized("8"), "snug": sized("2")},
-        {"large": 3},
-        {"needs_node": 4},
-    ),
-    "a group that lies wholly in its best pool keeps its node": (
+    "each group gets the pool that it wastes least of": (
         [pod("any", "3"), pod("big", "6")],
         {"large": sized("8"), "snug": POOL},
         {"large": 1, "snug": 1},
