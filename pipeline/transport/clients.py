@@ -4,11 +4,11 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
-from kafka.errors import AuthorizationError, KafkaError
+from kafka.errors import AuthorizationError, KafkaError, KafkaTimeoutError
 
 from pipeline.model.base import Fault
 from pipeline.telemetry import Trouble
@@ -104,7 +104,8 @@ class Writer:
             self._closed = True
             self._turn.notify_all()
             done = self._turn.wait_for(lambda: not self._undelivered, seconds)
-        self._producer.close(timeout=1 if done else 0)
+        with suppress(KafkaTimeoutError):  # It flushes once more, and raises if Kafka is down.
+            self._producer.close(timeout=1 if done else 0)
         return done and not self.failures
 
     def finish(self) -> None:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from pipeline.sim.cloud import MachineType
 from pipeline.sim.cluster import SimCluster
-from pipeline.sim.manifests import CAPI_PATH, pod_spec
+from pipeline.sim.manifests import pod_spec
 from pipeline.sim.server import serve_stores
 from pipeline.telemetry import now_ms
 from tests.conftest import Bus, write_json
@@ -28,7 +28,7 @@ class WitnessedCluster(SimCluster):
     def __init__(self):
         super().__init__(boot_seconds=1)
         self.cloud.add_pool("general", MachineType(SMALL), 1)
-        self.resizes, self.killed = [], []
+        self.resizes, self.killed, self._marks = [], [], []
         self._call, self.store.call = self.store.call, self._witness
 
     def _witness(self, method, path, body=None, **params):
@@ -37,15 +37,14 @@ class WitnessedCluster(SimCluster):
                 self.killed += self.store.items(
                     "/api/v1/pods", fieldSelector=f"spec.nodeName={path.rpartition('/')[2]}"
                 )
+            if method == "PATCH" and "/machines/" in path:
+                # Noted now: an earlier lowering may take this Machine, and leave its own for the next.
+                self._marks.append((path.rpartition("/")[2], str(body)))
             if method != "PATCH" or "machinedeployments" not in path:
                 return self._call(method, path, body, **params)
             before, answer = self._call("GET", path)["spec"]["replicas"], self._call(method, path, body)
             key = answer["metadata"].get("annotations", {}).get("fleetscale.io/lowered-for", " ").split(" ")[-1]
-            marked = [
-                m["metadata"]["name"]
-                for m in self.store.items(f"{CAPI_PATH}/machines")
-                if key and key in str(m["metadata"])
-            ]
+            marked = sorted({machine for machine, mark in self._marks if key and key in mark})
             self.resizes.append((now_ms(), before, answer["spec"]["replicas"], marked))
             return answer
 

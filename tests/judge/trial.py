@@ -36,6 +36,7 @@ class Trial:
         self.cluster, self.scenario, self._trace = cluster, Scenario(seed), trace
         self.nodes = {}  # name -> pool and zone
         self._made = 0
+        self._manifests = {}  # of the pods created so far
 
     def _add_nodes(self, wanted):
         """All register, get their DaemonSet pods, and then turn Ready one by one."""
@@ -59,19 +60,21 @@ class Trial:
     def _unbound(self):
         def tried():
             pods = [pod for pod in self.cluster.pods() if not _is_daemon(pod)]
-            return all(condition_of(pod, "PodScheduled") for pod in pods) and [pods]
+            # The pod collector deletes by name, and so may hit a pod that was just made anew.
+            for name in (lost := self._manifests.keys() - _names(pods)):
+                self.cluster.create(self._manifests[name])
+            return not lost and all(condition_of(pod, "PodScheduled") for pod in pods) and [pods]
 
         return [pod for pod in wait_for(tried, "the scheduler")[0] if not pod["spec"].get("nodeName")]
 
     def _settle(self):
         """The scheduler may not retry a pod for minutes, so waiting pods are made anew until no more bind."""
-        manifests = {pod["metadata"]["name"]: pod for pod in (*self.scenario.running, *self.scenario.pending)}
         time.sleep(0.1)
         unbound = self._unbound()
         while unbound:
             for pod in unbound:
                 path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}"
-                self._make_anew(path, manifests[pod["metadata"]["name"]])
+                self._make_anew(path, self._manifests[pod["metadata"]["name"]])
             before, unbound = unbound, self._unbound()
             if len(unbound) == len(before):
                 break
@@ -111,6 +114,7 @@ class Trial:
         for pods in (scenario.running, scenario.pending):
             for pod in pods:
                 cluster.create(pod)
+                self._manifests[pod["metadata"]["name"]] = pod
             unbound = self._settle()
         return unbound
 
