@@ -1,6 +1,7 @@
 """Finds nodes for the groups that Ready nodes have no room for."""
 
 from collections.abc import Mapping
+from enum import Enum
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -15,6 +16,14 @@ from pipeline.sizing.supply import Limit, Reach, Stock, Supply
 # Below this much work, a round may try another way of placing the same pods.
 _SMALL_ROUND = 50_000
 _ITEMS_TO_COMPARE = 10
+
+
+class Order(Enum):
+    """Which groups go first, and so leave room that the others can use."""
+
+    LEAST_CHOICE = "those that fewest pools fit"
+    MOST_NODES = "those that need the most nodes"
+    LARGEST_PODS = "those of which a node holds the fewest"
 
 
 class Batch(NamedTuple):
@@ -64,7 +73,7 @@ class Buyer:
     def has_options(self, group: Group) -> bool:
         return bool(self._choice.options(group))
 
-    def buy(self, groups: list[Group], reach: Reach, largest_first: bool = False) -> None:
+    def buy(self, groups: list[Group], reach: Reach, order: Order = Order.LEAST_CHOICE) -> None:
         """Repeats while there is progress: a full pool overflows, and one group's pods can attract another's."""
         placements = -1
         while len(self._board.placements) > placements and (groups := [group for group in groups if group.left]):
@@ -79,14 +88,13 @@ class Buyer:
                     stocks = [stock for stock in stocks if tier(stock) == best]
                 together = not _depends_on_place(group) and all(len(options[s]) == len(s.pool.zones) for s in stocks)
                 batches.setdefault((together, tuple(stocks)), []).append(group)
-            for batch in self._in_order(batches, largest_first):
+            for batch in self._in_order(batches, order):
                 if batch.together:
                     self._buy_together(batch.groups, list(batch.stocks), reach)
                 else:
                     self._buy_singly(batch.groups[0], able, reach)
 
-    def _in_order(self, found: dict[tuple[bool, tuple[Stock, ...]], list[Group]], largest_first: bool) -> list[Batch]:
-        """Those that go first leave room that the others can use."""
+    def _in_order(self, found: dict[tuple[bool, tuple[Stock, ...]], list[Group]], order: Order) -> list[Batch]:
         batches = [
             Batch(together, stocks, own)
             for (together, stocks), groups in found.items()
@@ -98,8 +106,13 @@ class Buyer:
             if not batch.stocks:
                 return True, True, 0, batch.together
             first = batch.stocks[0]
-            nodes = max(self._nodes_needed(g, first, g.left) for g in batch.groups) if largest_first else 0
-            return False, not first.pool.live, -nodes or len(batch.stocks), batch.together
+            if order is Order.MOST_NODES:
+                turn = -max(self._nodes_needed(group, first, group.left) for group in batch.groups)
+            elif order is Order.LARGEST_PODS:
+                turn = min(pods_that_fit(group.size, self._least_room([first])) for group in batch.groups)
+            else:
+                turn = len(batch.stocks)
+            return False, not first.pool.live, turn, batch.together
 
         return sorted(batches, key=rank)
 

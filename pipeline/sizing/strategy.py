@@ -5,7 +5,7 @@ from operator import le
 from typing import NamedTuple
 
 from pipeline.sizing.board import Board
-from pipeline.sizing.buying import Buyer
+from pipeline.sizing.buying import Buyer, Order
 from pipeline.sizing.groups import Gang, Group
 from pipeline.sizing.history import Seats
 from pipeline.sizing.layout import seat_as_before
@@ -20,7 +20,7 @@ _MOST_PODS_IN_EXACT_ORDER = 500
 
 class Way(NamedTuple):
     reaches: tuple[Reach, ...]
-    largest_first: bool  # or else the groups with the least choice of pools
+    order: Order = Order.LEAST_CHOICE
     as_before: bool = False
 
 
@@ -53,15 +53,15 @@ class Strategy:
     def run(self) -> None:
         """Keeps the way that places the most pods on the fewest new nodes, and of equals the first."""
         supply, buyer = self._supply, self._buyer
-        ways = [Way((Reach.ALLOWED,), False)]
+        ways = [Way((Reach.ALLOWED,))]
         if any(supply.available(stock, Reach.UPCOMING) for stock in supply.stocks.values()):
             # Upcoming nodes come first. But the round that bought them chose among all pools, and may have
             # packed better; so that way is tried too before more are bought.
-            ways.insert(0, Way((Reach.UPCOMING, Reach.ALLOWED), False))
+            ways.insert(0, Way((Reach.UPCOMING, Reach.ALLOWED)))
         mark = supply.mark()
         results = {ways[0]: self._place(ways[0])}
         if buyer.had_order_to_choose and buyer.has_time_to_spare:
-            ways += [way._replace(largest_first=True) for way in ways]
+            ways += [way._replace(order=order) for order in (Order.MOST_NODES, Order.LARGEST_PODS) for way in ways]
         if self._seats and Reach.UPCOMING in ways[0].reaches:
             # Packing is a heuristic: given the very nodes that it asked for, it may not find the same answer again.
             ways.insert(1, ways[0]._replace(as_before=True))
@@ -144,4 +144,4 @@ class Strategy:
 
     def _buy(self, groups: list[Group], way: Way) -> None:
         for reach in way.reaches:
-            self._buyer.buy(groups, reach, way.largest_first)
+            self._buyer.buy(groups, reach, way.order)
