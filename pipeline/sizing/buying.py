@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pipeline.sizing.board import Board, Placement
 from pipeline.sizing.choice import Choice, tier
 from pipeline.sizing.groups import PER_NODE, Group
-from pipeline.sizing.patterns import Item, Pattern, lower_bound, node_count, pack, total_size
+from pipeline.sizing.patterns import Item, Pattern, lower_bound, node_count, pack, packing_work, total_size
 from pipeline.sizing.seating import Seating, pods_that_fit, seat
 from pipeline.sizing.supply import Limit, Reach, Stock, Supply
 
@@ -172,7 +172,7 @@ class Buyer:
             if packings and ((bound, name) > min(packings)[:2] or self.out_of_time):
                 break
             patterns = pack(items, rooms[first])
-            self._board.work += 5 * len(items) + 4 * sum(sum(pattern.contents.values()) for pattern in patterns)
+            self._board.work += packing_work(len(items), patterns)
             packings.append((score(first, node_count(patterns)), name, first, patterns))
         _, _, first, patterns = min(packings)
         return families[first], patterns

@@ -39,6 +39,11 @@ class _Lane(NamedTuple):
     amounts: list[int]
 
 
+def packing_work(items: int, patterns: list[Pattern]) -> int:
+    """What finding these patterns cost, in the board's units."""
+    return 5 * items + 4 * sum(sum(pattern.contents.values()) for pattern in patterns)
+
+
 def node_count(patterns: list[Pattern]) -> int:
     return sum(pattern.nodes for pattern in patterns)
 

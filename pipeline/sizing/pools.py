@@ -111,6 +111,9 @@ class Pool:
             and NodeRule(tolerations=rule.tolerations).admits({}, taints)
         )
 
+    def template_in(self, zone: str) -> Host:
+        return self.templates[self.zones.index(zone)]
+
     def declares(self, rule: NodeRule) -> bool:
         """Whether the pool's label and its declared labels, zones and taints admit a pod."""
         labels, taints = self._promised

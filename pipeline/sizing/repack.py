@@ -10,7 +10,7 @@ from pipeline.sizing.board import Board
 from pipeline.sizing.buying import as_item
 from pipeline.sizing.groups import PER_NODE, Group
 from pipeline.sizing.layout import Contents, Layout
-from pipeline.sizing.patterns import pack
+from pipeline.sizing.patterns import pack, packing_work
 from pipeline.sizing.supply import Supply
 
 
@@ -29,7 +29,7 @@ def _tighten(board: Board, nodes: list[Contents], room: tuple[int, ...], pinned:
         return nodes
     groups = list(pods)
     patterns = pack([as_item(group)._replace(pods=count) for group, count in pods.items()], room)
-    board.work += 5 * len(groups) + 4 * sum(sum(pattern.contents.values()) for pattern in patterns)
+    board.work += packing_work(len(groups), patterns)
     packed = [{groups[item]: n for item, n in contents.items()} for count, contents in patterns for _ in range(count)]
     return min(nodes, kept + packed, key=len)
 
@@ -40,7 +40,7 @@ def repack(board: Board, supply: Supply, mark: tuple[int, int]) -> bool:
     pinned, saved = _pinned({placement.group for placement in board.placements[mark[0] :]}), 0
     for stock, zones in layout.nodes.items():
         for zone, nodes in zones.items():
-            room = board.vector(stock.pool.templates[stock.pool.zones.index(zone)].room)
+            room = board.vector(stock.pool.template_in(zone).room)
             zones[zone] = _tighten(board, nodes, room, pinned)
             saved += len(nodes) - len(zones[zone])
     bought = supply.bought

@@ -76,7 +76,7 @@ class _Round:
         }
         strategy = Strategy(board, supply, self._buyer, self._groups, elsewhere, self._history.seats)
         strategy.run()
-        if not self._history.is_snapshot and 1 < len(self._groups) <= _MOST_GROUPS_TO_REMEMBER:
+        if supply.openings and not self._history.is_snapshot and 1 < len(self._groups) <= _MOST_GROUPS_TO_REMEMBER:
             self._plan.seats = Layout(board, supply, (on_ready_at_once, 0)).remember()
         placed = verdicts.tally_placements(board, supply, board.placements, on_ready_at_once)
         for group in self._groups:

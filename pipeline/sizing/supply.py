@@ -105,7 +105,7 @@ class Supply:
     def is_tight(self, stock: Stock) -> bool:
         """Whether a limit keeps the pool from one more node in some zone."""
         sizes = stock.zone_sizes.values()
-        return self.available(stock, Reach.ALLOWED) <= (max(sizes) + 1) * len(sizes) - sum(sizes) - 1
+        return self.available(stock, Reach.ALLOWED) < (max(sizes) + 1) * len(sizes) - sum(sizes)
 
     def binding_limit(self, stock: Stock) -> Limit:
         limits = self._limits(stock)
@@ -202,9 +202,7 @@ class Supply:
     def _add_to_board(self, count: int) -> None:
         if count:
             self._board.work += 2 * count
-            self._board.add(
-                [stock.pool.templates[stock.pool.zones.index(zone)] for stock, zone, _ in self.openings[-count:]]
-            )
+            self._board.add([stock.pool.template_in(zone) for stock, zone, _ in self.openings[-count:]])
 
     def mark(self) -> tuple[int, int]:
         return len(self._board.placements), len(self.openings)
