@@ -1,5 +1,6 @@
 """Finds nodes for the groups that Ready nodes have no room for."""
 
+from collections import Counter
 from collections.abc import Mapping
 from enum import Enum
 from functools import partial
@@ -7,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pipeline.sizing.board import Board, Placement
-from pipeline.sizing.choice import Choice, tier
+from pipeline.sizing.choice import Choice, all_priced, preferred
 from pipeline.sizing.groups import PER_NODE, Group
 from pipeline.sizing.patterns import Item, Pattern, lower_bound, node_count, pack, packing_work, total_size
 from pipeline.sizing.seating import Seating, pods_that_fit, seat
@@ -32,8 +33,12 @@ class Batch(NamedTuple):
     groups: list[Group]
 
 
-def _depends_on_place(group: Group) -> bool:
-    return bool(group.wants or group.spreads) or any(tally.key not in PER_NODE for tally in group.avoids)
+def _rivals_for_zones(groups: list[Group]) -> list[Group]:
+    """Groups that bar each other from whole zones, and those that they wait for."""
+    feeders = Counter(tally for group in groups for tally in group.feeds if tally.key not in PER_NODE)
+    rivals = {group for group in groups if any(feeders[tally] > (tally in group.feeds) for tally in group.avoids)}
+    wanted = {tally for group in rivals for tally in group.wants}
+    return [group for group in groups if group in rivals or not wanted.isdisjoint(group.feeds)] if rivals else []
 
 
 def as_item(group: Group) -> Item:
@@ -43,19 +48,24 @@ def as_item(group: Group) -> Item:
     return Item(group.size, group.left, feeds, avoids)
 
 
-def _all_priced(stocks: list[Stock]) -> bool:
-    return all(stock.pool.rules.price is not None for stock in stocks)
-
-
 class Buyer:
     """Groups that any node of a pool suits are packed together; the others get their nodes one by one."""
 
     def __init__(
-        self, board: Board, supply: Supply, choice: Choice, refused: Mapping[Group, Mapping[Stock, Limit]], budget: int
+        self,
+        board: Board,
+        supply: Supply,
+        choice: Choice,
+        groups: list[Group],
+        refused: Mapping[Group, Mapping[Stock, Limit]],
+        budget: int,
     ) -> None:
+        """`groups` are in the order of the scheduler's queue."""
         self._board, self._supply, self._choice = board, supply, choice
         self._refused, self._budget = refused, budget
         self._deadline = budget
+        # The queue settles who gets a zone, whatever order would place more pods.
+        self._turns = {group: turn for turn, group in enumerate(_rivals_for_zones(groups))}
         self.had_order_to_choose = False
 
     @property
@@ -84,9 +94,9 @@ class Buyer:
                 stocks = self._stocks_for(group, able, reach)
                 options = self._choice.options(group)
                 if len(stocks) > 1:
-                    best = min(map(tier, stocks))
-                    stocks = [stock for stock in stocks if tier(stock) == best]
-                together = not _depends_on_place(group) and all(len(options[s]) == len(s.pool.zones) for s in stocks)
+                    stocks = preferred(stocks, self._choice.rank)
+                anywhere = not group.depends_on_place and all(len(options[s]) == len(s.pool.zones) for s in stocks)
+                together = anywhere and group not in self._turns
                 batches.setdefault((together, tuple(stocks)), []).append(group)
             for batch in self._in_order(batches, order):
                 if batch.together:
@@ -102,17 +112,19 @@ class Buyer:
         ]
         self.had_order_to_choose |= sum(bool(batch.stocks) for batch in batches) > 1
 
-        def rank(batch: Batch) -> tuple[bool, bool, int, bool]:
+        def rank(batch: Batch) -> tuple[bool, bool, int, list[int], bool]:
             if not batch.stocks:
-                return True, True, 0, batch.together
+                return True, True, 0, [], batch.together
             first = batch.stocks[0]
             if order is Order.MOST_NODES:
-                turn = -max(self._nodes_needed(group, first, group.left) for group in batch.groups)
+                turn = [-max(self._nodes_needed(group, first, group.left) for group in batch.groups)]
             elif order is Order.LARGEST_PODS:
-                turn = min(pods_that_fit(group.size, self._least_room([first])) for group in batch.groups)
+                turn = [min(pods_that_fit(group.size, self._least_room([first])) for group in batch.groups)]
             else:
-                turn = len(batch.stocks)
-            return False, not first.pool.live, turn, batch.together
+                # Pods that settle for a pool of low priority fit no better one.
+                turn = [first.pool.rules.priority, len(batch.stocks)]
+            in_queue = self._turns.get(batch.groups[0], len(self._turns))
+            return False, not first.pool.live, in_queue, turn, batch.together
 
         return sorted(batches, key=rank)
 
@@ -164,16 +176,16 @@ class Buyer:
         families = {twins[0]: twins for twins in alike.values()}
         rooms = {first: self._least_room(twins) for first, twins in families.items()}
         totals = total_size(items)
-        score = partial(self._choice.score, totals=totals, by_price=_all_priced(stocks))
+        score = partial(self._choice.score, totals=totals, by_price=all_priced(stocks))
         packings: list[tuple[float, str, Stock, list[Pattern]]] = []
         for bound, name, first in sorted(
-            (score(s, lower_bound(totals, room)), s.pool.name, s) for s, room in rooms.items()
+            (score({s: lower_bound(totals, room)}), s.pool.name, s) for s, room in rooms.items()
         ):
             if packings and ((bound, name) > min(packings)[:2] or self.out_of_time):
                 break
             patterns = pack(items, rooms[first])
             self._board.work += packing_work(len(items), patterns)
-            packings.append((score(first, node_count(patterns)), name, first, patterns))
+            packings.append((score({first: node_count(patterns)}), name, first, patterns))
         _, _, first, patterns = min(packings)
         return families[first], patterns
 
@@ -211,7 +223,7 @@ class Buyer:
             # Pods that must share a node get no second one, so it had better hold them all.
             holds = {stock: min(group.left, pods_that_fit(group.size, self._least_room([stock]))) for stock in stocks}
             stocks = [stock for stock in stocks if holds[stock] == max(holds.values())]
-        return [list(equal) for _, equal in groupby(sorted(stocks, key=tier), key=tier)]
+        return [list(equal) for _, equal in groupby(sorted(stocks, key=self._choice.rank), key=self._choice.rank)]
 
     def _useful_zones(self, seating: Seating, group: Group, stock: Stock) -> set[str]:
         zones = self._choice.options(group)[stock]
@@ -234,13 +246,13 @@ class Buyer:
         totals: tuple[int, ...],
         reach: Reach,
     ) -> tuple[Stock, list[str]] | None:
-        board, by_price = self._board, _all_priced(stocks)
+        board, by_price = self._board, all_priced(stocks)
         routes = []
         for stock in stocks:
             board.work += 25
             useful = self._useful_zones(seating, group, stock)
             if route := self._supply.route(stock, useful.__contains__, reach):
-                score = self._choice.score(stock, needed[stock] + len(route) - 1, totals, by_price)
+                score = self._choice.score({stock: needed[stock] + len(route) - 1}, totals, by_price)
                 on_its_way = bool(stock.booting[route[-1]]) or stock.extra < stock.asked
                 routes.append(((score, self._choice.twin[stock].pool.name, not on_its_way, stock.size), stock, route))
         return min(routes, key=lambda found: found[0])[1:] if routes else None

@@ -1,5 +1,6 @@
 """Which pools could take a group, and which of them is preferred."""
 
+from collections.abc import Callable, Iterable, Mapping
 from operator import le
 
 from pipeline.model.names import INSTANCE_TYPE
@@ -22,6 +23,15 @@ _TWIN_TOLERANCE = 0.015
 
 def tier(stock: Stock) -> tuple[bool, int]:
     return not stock.pool.live, -stock.pool.rules.priority
+
+
+def preferred(stocks: list[Stock], rank: Callable[[Stock], tuple[int, ...]]) -> list[Stock]:
+    best = min(map(rank, stocks), default=None)
+    return [stock for stock in stocks if rank(stock) == best]
+
+
+def all_priced(stocks: Iterable[Stock]) -> bool:
+    return all(stock.pool.rules.price is not None for stock in stocks)
 
 
 def _likeness(pool: Pool) -> object:
@@ -54,6 +64,7 @@ class Choice:
         self._admitting: dict[NodeRule, list[tuple[Stock, Host, Vector]]] = {}
         self._options: dict[Group, Options] = {}
         self._has_devices = any(stock.pool.devices for stock in self._stocks)
+        self.favourites: frozenset[Stock] = frozenset()  # they take every pod that a pool of their tier would
         # Pools that differ only in name and zone map to the first of them.
         self.twin: dict[Stock, Stock] = {}
         firsts: dict[object, list[Stock]] = {}
@@ -63,6 +74,9 @@ class Choice:
             self.twin[stock] = first
             if first is stock:
                 alike.append(stock)
+
+    def rank(self, stock: Stock) -> tuple[bool, int, bool]:
+        return *tier(stock), stock not in self.favourites
 
     def options(self, group: Group) -> Options:
         if (options := self._options.get(group)) is None:
@@ -90,12 +104,25 @@ class Choice:
         kinds = {stock.pool.devices for stock in stocks}
         return [stock for stock in stocks if not any(other < stock.pool.devices for other in kinds)]
 
-    def score(self, stock: Stock, nodes: int, totals: Vector, by_price: bool) -> float:
+    def alternatives(self, groups: list[Group], single_pools: bool) -> list[frozenset[Stock]]:
+        """Each kind of pool, or else each pool, that one of the groups could have in place of another."""
+        kinds: dict[Stock, set[Stock]] = {}
+        for stocks in dict.fromkeys(tuple(preferred(self.worth_buying(group), tier)) for group in groups):
+            firsts = {stock: stock if single_pools else self.twin[stock] for stock in stocks}
+            for stock, first in firsts.items() if len(set(firsts.values())) > 1 else ():
+                kinds.setdefault(first, set()).add(stock)
+        return [frozenset(kind) for kind in kinds.values()]
+
+    def score(self, nodes: Mapping[Stock, int], totals: Vector, by_price: bool) -> float:
         """Lower is better: the price of the nodes, or else the share of their CPU and memory left unused."""
-        pool = self.twin[stock].pool
+        pools = [(self.twin[stock].pool, count) for stock, count in nodes.items()]
         if by_price:
-            return round((pool.rules.price or 0) * nodes, 9)
-        used, allocatable = (dict(zip(self._board.resources, totals, strict=True)), pool.templates[0].allocatable)
-        shares = [1 - used[name] / (nodes * allocatable[name]) for name in ("cpu", "memory") if used.get(name)]
+            return round(sum((pool.rules.price or 0) * count for pool, count in pools), 9)
+
+        def bought(name: str) -> int:
+            return sum(pool.templates[0].allocatable.get(name, 0) * count for pool, count in pools)
+
+        used = dict(zip(self._board.resources, totals, strict=True))
+        shares = [1 - used[name] / bought(name) for name in ("cpu", "memory") if used.get(name) and bought(name)]
         # Pods that request neither waste the least on the smallest node.
-        return round(sum(shares), 9) if shares else nodes * allocatable.get("cpu", 0)
+        return round(sum(shares), 9) if shares else bought("cpu")

@@ -76,6 +76,11 @@ class Group:
         return self.shape.rules.priority or 0
 
     @property
+    def depends_on_place(self) -> bool:
+        """Whether other pods can rule out an empty node for it."""
+        return bool(self.wants or self.spreads) or any(tally.key not in PER_NODE for tally in self.avoids)
+
+    @property
     def owner(self) -> str:
         if not self.pods and self.gang:
             return f"workload/{self.gang.key}"

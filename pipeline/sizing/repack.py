@@ -5,13 +5,17 @@ about zones, so the packer can then pair them up better.
 """
 
 from collections import Counter
+from functools import reduce
+from operator import or_
 
 from pipeline.sizing.board import Board
 from pipeline.sizing.buying import as_item
 from pipeline.sizing.groups import PER_NODE, Group
 from pipeline.sizing.layout import Contents, Layout
-from pipeline.sizing.patterns import pack, packing_work
+from pipeline.sizing.patterns import Item, pack, packing_work, total_size
 from pipeline.sizing.supply import Supply
+
+_PINNED = 1  # the bit that no tally has
 
 
 def _pinned(groups: set[Group]) -> set[Group]:
@@ -20,18 +24,34 @@ def _pinned(groups: set[Group]) -> set[Group]:
     return {g for g in groups if not tallies.isdisjoint((*g.feeds, *g.wants, *(t for _, t in g.spreads)))}
 
 
-def _tighten(board: Board, nodes: list[Contents], room: tuple[int, ...], pinned: set[Group]) -> list[Contents]:
-    kept = [contents for contents in nodes if not pinned.isdisjoint(contents)]
-    pods: Counter[Group] = Counter()
+def _pieces(nodes: list[Contents], pinned: set[Group]) -> tuple[list[Contents], list[Item]]:
+    """What may move: single pods, and each node's pinned pods as one piece that shares a node with no other such."""
+    counts: Counter[tuple[tuple[Group, int], ...]] = Counter()
     for contents in nodes:
-        pods.update(contents if pinned.isdisjoint(contents) else {})
-    if len(pods) < 2:
+        counts.update({((group, 1),): count for group, count in contents.items() if group not in pinned})
+        if bundle := tuple((group, count) for group, count in contents.items() if group in pinned):
+            counts[bundle] += 1
+    items = []
+    for piece, count in counts.items():
+        parts = [as_item(group)._replace(pods=pods) for group, pods in piece]
+        apart = _PINNED if piece[0][0] in pinned else 0
+        feeds, avoids = (reduce(or_, bits, apart) for bits in zip(*((p.feeds, p.avoids) for p in parts), strict=True))
+        items.append(Item(total_size(parts), count, feeds, avoids))
+    return [dict(piece) for piece in counts], items
+
+
+def _tighten(board: Board, nodes: list[Contents], room: tuple[int, ...], pinned: set[Group]) -> list[Contents]:
+    pieces, items = _pieces(nodes, pinned)
+    if len(items) < 2:
         return nodes
-    groups = list(pods)
-    patterns = pack([as_item(group)._replace(pods=count) for group, count in pods.items()], room)
-    board.work += packing_work(len(groups), patterns)
-    packed = [{groups[item]: n for item, n in contents.items()} for count, contents in patterns for _ in range(count)]
-    return min(nodes, kept + packed, key=len)
+    patterns = pack(items, room)
+    board.work += packing_work(len(items), patterns)
+    packed = [
+        {group: pods * times for item, times in contents.items() for group, pods in pieces[item].items()}
+        for count, contents in patterns
+        for _ in range(count)
+    ]
+    return min(nodes, packed, key=len)
 
 
 def repack(board: Board, supply: Supply, mark: tuple[int, int]) -> bool:

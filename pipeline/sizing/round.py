@@ -52,6 +52,7 @@ class _Round:
             board,
             supply,
             self._choice,
+            self._groups,
             purchases.refused,
             NEVER if history.is_snapshot else WORK_BUDGET * history.budget_factor,
         )
@@ -74,7 +75,7 @@ class _Round:
             and not self._buyer.has_options(g)
             and (self._counting_pool(g) or verdicts.beyond_packing(board, g))
         }
-        strategy = Strategy(board, supply, self._buyer, self._groups, elsewhere, self._history.seats)
+        strategy = Strategy(board, supply, self._choice, self._buyer, self._groups, elsewhere, self._history.seats)
         strategy.run()
         if supply.openings and not self._history.is_snapshot and 1 < len(self._groups) <= _MOST_GROUPS_TO_REMEMBER:
             self._plan.seats = Layout(board, supply, (on_ready_at_once, 0)).remember()

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from pipeline.sizing.board import Board
 from pipeline.sizing.buying import Buyer, Order
+from pipeline.sizing.choice import Choice, all_priced
 from pipeline.sizing.groups import Gang, Group
 from pipeline.sizing.history import Seats
 from pipeline.sizing.layout import seat_as_before
 from pipeline.sizing.neighbours import Neighbours
+from pipeline.sizing.patterns import Item, total_size
 from pipeline.sizing.repack import repack
 from pipeline.sizing.seating import seat
-from pipeline.sizing.supply import Reach, Supply
+from pipeline.sizing.supply import Reach, Stock, Supply
 
 # Beyond this many pods, a group takes its turn on Ready nodes all at once, at the age of its oldest pod.
 _MOST_PODS_IN_EXACT_ORDER = 500
@@ -22,6 +24,18 @@ class Way(NamedTuple):
     reaches: tuple[Reach, ...]
     order: Order = Order.LEAST_CHOICE
     as_before: bool = False
+    favourites: frozenset[Stock] = frozenset()
+
+
+class Result(NamedTuple):
+    left: int  # pods without a place, though some pool fits them
+    followers_left: int  # those of them with pod affinity
+    bought: int
+    new: dict[Stock, int]
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.left, self.bought
 
 
 def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None:
@@ -42,38 +56,71 @@ def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None
 
 class Strategy:
     def __init__(
-        self, board: Board, supply: Supply, buyer: Buyer, groups: list[Group], elsewhere: set[Group], seats: Seats
+        self,
+        board: Board,
+        supply: Supply,
+        choice: Choice,
+        buyer: Buyer,
+        groups: list[Group],
+        elsewhere: set[Group],
+        seats: Seats,
     ) -> None:
         """`elsewhere`: groups that only a pool we do not pack could take; a gang does not wait for them."""
-        self._supply, self._buyer, self._elsewhere = supply, buyer, elsewhere
+        self._supply, self._choice, self._buyer, self._elsewhere = supply, choice, buyer, elsewhere
         self._board, self._seats = board, seats
         self._groups = [group for group in groups if group.left]
+        self._start = supply.mark()
+        self._on_board: Way | None = None
         self.blocked: set[Gang] = set()
 
     def run(self) -> None:
         """Keeps the way that places the most pods on the fewest new nodes, and of equals the first."""
+        best, result = self._best_order()
+        if self._buyer.had_order_to_choose and (result.left or result.bought > 1):
+            best = self._best_pools(best, result)
+        if best != self._on_board:
+            self._buyer.extend_budget()
+            self._place(best)
+        self._choice.favourites = frozenset()
+
+    def _best_order(self) -> tuple[Way, Result]:
         supply, buyer = self._supply, self._buyer
         ways = [Way((Reach.ALLOWED,))]
         if any(supply.available(stock, Reach.UPCOMING) for stock in supply.stocks.values()):
             # Upcoming nodes come first. But the round that bought them chose among all pools, and may have
             # packed better; so that way is tried too before more are bought.
             ways.insert(0, Way((Reach.UPCOMING, Reach.ALLOWED)))
-        mark = supply.mark()
-        results = {ways[0]: self._place(ways[0])}
+        best = ways[0], self._place(ways[0])
         if buyer.had_order_to_choose and buyer.has_time_to_spare:
             ways += [way._replace(order=order) for order in (Order.MOST_NODES, Order.LARGEST_PODS) for way in ways]
         if self._seats and Reach.UPCOMING in ways[0].reaches:
             # Packing is a heuristic: given the very nodes that it asked for, it may not find the same answer again.
             ways.insert(1, ways[0]._replace(as_before=True))
         for way in ways[1:]:
-            if (0, 0) in results.values() or buyer.out_of_time:
+            if best[1].rank == (0, 0) or buyer.out_of_time:
                 break
-            supply.undo(mark)
-            results[way] = self._place(way)
-        if (best := min(results, key=results.__getitem__)) != next(reversed(results)):
-            supply.undo(mark)
-            buyer.extend_budget()
-            self._place(best)
+            if (result := self._place(way)).rank < best[1].rank:
+                best = way, result
+        return best
+
+    def _best_pools(self, best: Way, result: Result) -> Way:
+        """Each group chose its pool alone. Sharing one kind of node may take fewer, or let in a pod with affinity."""
+        choice, groups = self._choice, self._groups
+        for favourites in choice.alternatives(groups, single_pools=bool(result.followers_left)):
+            if not self._buyer.has_time_to_spare:
+                break
+            other = self._place(way := best._replace(favourites=favourites))
+            lets_in = other.followers_left < result.followers_left and other.left < result.left
+            if lets_in or (other.rank < result.rank and self._costs_no_more(other, result)):
+                best, result = way, other
+        return best
+
+    def _costs_no_more(self, one: Result, other: Result) -> bool:
+        if not one.new:
+            return True
+        totals = total_size([Item(group.size, group.count) for group in self._groups if self._buyer.has_options(group)])
+        by_price = all_priced([*one.new, *other.new])
+        return self._choice.score(one.new, totals, by_price) <= self._choice.score(other.new, totals, by_price)
 
     def _is_incomplete(self, gang: Gang) -> bool:
         return gang.has_unfixable or any(group.left for group in gang.groups if group not in self._elsewhere)
@@ -84,9 +131,10 @@ class Strategy:
         placements = board.placements[first_placement:] if opens_zone else ()
         return any(group.spreads and Neighbours(board, group).is_overdrawn(rows) for group, rows, _ in placements)
 
-    def _place(self, way: Way) -> tuple[int, int]:
-        """Returns the pods left over that some pool fits, and the nodes bought."""
+    def _place(self, way: Way) -> Result:
         supply, buyer = self._supply, self._buyer
+        supply.undo(self._start)
+        self._on_board, self._choice.favourites = way, way.favourites
         if way.as_before:
             seat_as_before(self._board, supply, self._groups, self._seats)
         mark = supply.mark()
@@ -99,7 +147,9 @@ class Strategy:
                 supply.undo(mark)
                 buyer.extend_budget()
                 self._place_all(way)
-        return sum(group.left for group in self._groups if buyer.has_options(group)), supply.bought
+        left = [group for group in self._groups if group.left and buyer.has_options(group)]
+        new = {stock: stock.new for stock in supply.stocks.values() if stock.new}
+        return Result(sum(g.left for g in left), sum(g.left for g in left if g.wants), supply.bought, new)
 
     def _place_all(self, way: Way) -> None:
         supply, groups = self._supply, self._groups

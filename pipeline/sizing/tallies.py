@@ -30,7 +30,7 @@ class _Linker:
     def _tally(
         self, key: str | None, what: object, shapes: Iterable[Shape], feeders: Iterable[Group], staying: bool = False
     ) -> Tally:
-        tally = Tally(key, what, 1 << len(self._tallies))
+        tally = Tally(key, what, 2 << len(self._tallies))
         for shape in shapes:
             for node, count in shape.nodes.items():
                 if staying:

@@ -27,6 +27,7 @@ from tests.builders import (
 POOL = {"template": TEMPLATE}
 GPU_POOL = {"template": {"allocatable": TEMPLATE["allocatable"] | {GPU: "1"}}}
 ADMITTED = workload("train", 4, check="Ready", admitted=True)
+ONE_PER_NODE = pods("job", 4, affinity=repelling("job"))
 MEMBER = {"annotations": {"kueue.x-k8s.io/workload": "train"}}
 
 
@@ -188,6 +189,61 @@ CASES = {
         [pod("any", "3"), pod("big", "6")],
         {"large": sized("8"), "snug": POOL},
         {"large": 1, "snug": 1},
+        {"needs_node": 2},
+    ),
+    "the older of two groups that bar each other gets the zone": (
+        [pod("db", created=START - SECOND), *pods("web", 5, affinity=repelling("db", ZONE))],
+        zonal("a"),
+        {"a": 1},
+        {"needs_node": 1, "unfixable": 5},
+    ),
+    "pods of a preferred pool share the nodes that another pool needs anyway": (
+        [
+            *pods("any", 3, cpu="1", affinity=repelling("any")),
+            *pods("pinned", 3, cpu="1", affinity=repelling("pinned"), nodeSelector={"pool": "other"}),
+        ],
+        {"other": POOL, "preferred": POOL | {"priority": 5}},
+        {"other": 3},
+        {"needs_node": 6},
+    ),
+    "followers that are spread over hostnames share nodes with pods placed before them": (
+        [
+            pod("db", "500m"),
+            *pods("job", 6, cpu="1500m"),
+            *pods(
+                "cache",
+                3,
+                cpu="2",
+                affinity=repelling("db", ZONE, "podAffinity"),
+                topologySpreadConstraints=spread("cache", HOSTNAME),
+            ),
+        ],
+        zonal("a"),
+        {"a": 5},
+        {"needs_node": 10},
+    ),
+    "groups that would each take small nodes share large ones if that wastes no more": (
+        [*pods("web", 4, affinity=repelling("web"), topologySpreadConstraints=spread("web")), *ONE_PER_NODE],
+        {"large": sized("7") | {"zones": ["a"]}, "small": POOL | {"zones": ["a"]}},
+        {"large": 4},
+        {"needs_node": 8},
+    ),
+    "but not if it costs more": (
+        [*pods("web", 4, affinity=repelling("web"), topologySpreadConstraints=spread("web")), *ONE_PER_NODE],
+        {"large": sized("7") | {"zones": ["a"], "price": 3}, "small": POOL | {"zones": ["a"], "price": 1}},
+        {"small": 8},
+        {"needs_node": 8},
+    ),
+    "a pod gets a node with room for the pod that must join it": (
+        [pod("db"), pod("cache", affinity=repelling("db", kind="podAffinity"))],
+        {"large": sized("8"), "small": POOL},
+        {"large": 1},
+        {"needs_node": 2},
+    ),
+    "a pod gets a node in the only zone to which its follower can go": (
+        [pod("db"), pod("cache", affinity=repelling("db", ZONE, "podAffinity"), nodeSelector={ZONE: "b"})],
+        zonal("a", "b"),
+        {"b": 2},
         {"needs_node": 2},
     ),
     "a gang counts its pods that the scheduler has not tried": (
