@@ -60,6 +60,7 @@ class Policy(Section):
     settle: Duration = 5 * SECOND
     provision_timeout: Annotated[Duration, Field(gt=0)] = 15 * MINUTE
     idle_after: Duration = 10 * MINUTE
+    second_wave: Duration = 2 * MINUTE
     startup_taints: list[Name] = []
     admission_checks: list[Name] = []
     outage_percent: Annotated[int, Field(ge=0, le=100)] = 45

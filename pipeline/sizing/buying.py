@@ -1,7 +1,7 @@
 """Finds nodes for the groups that Ready nodes have no room for."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from enum import Enum
 from functools import partial
 from itertools import groupby
@@ -58,11 +58,12 @@ class Buyer:
         choice: Choice,
         groups: list[Group],
         refused: Mapping[Group, Mapping[Stock, Limit]],
+        waiting: Container[Group],
         budget: int,
     ) -> None:
-        """`groups` are in the order of the scheduler's queue."""
+        """`groups` are in the order of the scheduler's queue. Those that are `waiting` get no new node."""
         self._board, self._supply, self._choice = board, supply, choice
-        self._refused, self._budget = refused, budget
+        self._refused, self.waiting, self._budget = refused, waiting, budget
         self._deadline = budget
         # The queue settles who gets a zone, whatever order would place more pods.
         self._turns = {group: turn for turn, group in enumerate(_rivals_for_zones(groups))}
@@ -85,6 +86,9 @@ class Buyer:
 
     def buy(self, groups: list[Group], reach: Reach, order: Order = Order.LEAST_CHOICE) -> None:
         """Repeats while there is progress: a full pool overflows, and one group's pods can attract another's."""
+        if reach is Reach.ALLOWED and (waiting := [group for group in groups if group in self.waiting]):
+            self.buy(waiting, Reach.UPCOMING, order)
+            groups = [group for group in groups if group not in self.waiting]
         placements = -1
         while len(self._board.placements) > placements and (groups := [group for group in groups if group.left]):
             placements = len(self._board.placements)

@@ -91,6 +91,11 @@ class Group:
         """Stays the same from round to round while the scheduling fields do."""
         return digest([self.shape.namespace, self.shape.requests, self.shape.rules.source.decode(), repr(self.rule)])
 
+    @property
+    def name(self) -> str:
+        """What the history knows it by."""
+        return f"{self.owner} {self.identity}"
+
     def is_like(self, shape: Shape) -> bool:
         own = self.shape
         same_fields = shape.requests == own.requests and shape.rules.source == own.rules.source

@@ -99,6 +99,14 @@ Seats = dict[str, dict[str, list[dict[str, int]]]]
 
 
 @dataclass
+class PutOff:
+    """A group whose last nodes wait for those of another pool."""
+
+    pool: str
+    pods: int  # all that were pending then
+
+
+@dataclass
 class History:
     is_snapshot: bool = False
     budget_factor: int = 1
@@ -107,6 +115,7 @@ class History:
     empty_since: dict[str, int] = field(default_factory=dict)  # by node
     stuck_since: dict[str, int] = field(default_factory=dict)  # by pod: it fits, yet stays refused
     seats: Seats = field(default_factory=dict)
+    put_off: dict[str, PutOff] = field(default_factory=dict)  # by group
 
     def pool(self, name: str) -> PoolPast:
         return self.pools.get(name) or PoolPast()

@@ -14,59 +14,62 @@ Contents = dict[Group, int]
 Nodes = dict[Stock, dict[str, list[Contents]]]  # those with pods that each pool needs in each zone
 
 
+def contents_by_row(placements: list[Placement]) -> dict[int, Contents]:
+    found: dict[int, Contents] = {}
+    for group, rows, counts in placements:
+        for row, count in zip(rows, counts, strict=True):
+            contents = found.setdefault(row, {})
+            contents[group] = contents.get(group, 0) + count
+    return found
+
+
+def place_by_row(board: Board, by_row: dict[int, Contents]) -> None:
+    rows: dict[Group, dict[int, int]] = {}
+    for row, contents in by_row.items():
+        for group, count in contents.items():
+            rows.setdefault(group, {})[row] = count
+    if rows:
+        board.place_patterns([Placement(group, list(own), list(own.values())) for group, own in rows.items()])
+
+
 class Layout:
     def __init__(self, board: Board, supply: Supply, mark: tuple[int, int]) -> None:
         self._board, self._supply, self._mark = board, supply, mark
-        on_opened: dict[int, Counter[Group]] = {opening.row: Counter() for opening in supply.openings[mark[1] :]}
-        self._elsewhere: dict[Group, Counter[int]] = {}
-        for group, rows, counts in board.placements[mark[0] :]:
-            for row, count in zip(rows, counts, strict=True):
-                if row in on_opened:
-                    on_opened[row][group] += count
-                else:
-                    self._elsewhere.setdefault(group, Counter())[row] += count
+        self._elsewhere = contents_by_row(board.placements[mark[0] :])
         self.nodes: Nodes = {}
         for stock, zone, row in supply.openings[mark[1] :]:
-            if on_opened[row]:
-                self.nodes.setdefault(stock, {}).setdefault(zone, []).append(on_opened[row])
+            if contents := self._elsewhere.pop(row, None):
+                self.nodes.setdefault(stock, {}).setdefault(zone, []).append(contents)
 
     def rebuild(self) -> bool:
         """Opens just `nodes` in place of those that were open. Returns False if a zone is out of reach."""
         board, supply = self._board, self._supply
         supply.undo(self._mark)
-        for group, own in self._elsewhere.items():
-            board.place(group, list(own), list(own.values()))
+        place_by_row(board, self._elsewhere)
         return _open(board, supply, self.nodes, Reach.ALLOWED)
 
     def remember(self) -> Seats:
         return {
             stock.pool.name: {
-                zone: [{_name(group): count for group, count in contents.items()} for contents in nodes]
+                zone: [{group.name: count for group, count in contents.items()} for contents in nodes]
                 for zone, nodes in zones.items()
             }
             for stock, zones in self.nodes.items()
         }
 
 
-def _name(group: Group) -> str:
-    return f"{group.owner} {group.identity}"
-
-
 def _open(board: Board, supply: Supply, nodes: Nodes, reach: Reach) -> bool:
-    rows: dict[Group, dict[int, int]] = {}
+    by_row = {}
     for stock, zones in nodes.items():
         while route := supply.route(stock, lambda zone: bool(zones.get(zone)), reach):  # noqa: B023
-            row = supply.open_route(stock, route)[-1]
-            for group, count in zones[route[-1]].pop().items():
-                rows.setdefault(group, {})[row] = count
-    if rows:
-        board.place_patterns([Placement(group, list(own), list(own.values())) for group, own in rows.items()])
+            by_row[supply.open_route(stock, route)[-1]] = zones[route[-1]].pop()
+    place_by_row(board, by_row)
     return not any(any(zones.values()) for zones in nodes.values())
 
 
 def seat_as_before(board: Board, supply: Supply, groups: list[Group], seats: Seats) -> None:
     """Gives pods that still wait the upcoming nodes that the last round gave them."""
-    named = {_name(group): group for group in groups}
+    named = {group.name: group for group in groups}
     left = Counter({name: group.left for name, group in named.items()})
     nodes: Nodes = {}
     for stock in supply.stocks.values():

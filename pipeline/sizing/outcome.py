@@ -9,7 +9,7 @@ from pipeline.model.objects import WaitingPod
 from pipeline.sizing.board import Board
 from pipeline.sizing.groups import Gang, Group, Verdict
 from pipeline.sizing.guards import Purchases
-from pipeline.sizing.history import Seats
+from pipeline.sizing.history import PutOff, Seats
 from pipeline.sizing.supply import Limit, Stock
 
 _MOST_GROUPS = 50
@@ -156,6 +156,7 @@ class Plan:
     empty_since: dict[str, int] = field(default_factory=dict)
     stuck_since: dict[str, int] = field(default_factory=dict)
     seats: Seats = field(default_factory=dict)
+    put_off: dict[str, PutOff] = field(default_factory=dict)
     unfinished: bool = False
 
     def verdicts(self) -> Iterator[tuple[Verdict, list[WaitingPod]]]:

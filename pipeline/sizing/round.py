@@ -20,6 +20,7 @@ from pipeline.sizing.history import NEVER, Clock, History
 from pipeline.sizing.layout import Layout
 from pipeline.sizing.outcome import Plan, PoolPlan
 from pipeline.sizing.scale_in import choose_removals, empty_hosts
+from pipeline.sizing.second_wave import SecondWave
 from pipeline.sizing.strategy import Strategy, seat_on_ready_nodes
 from pipeline.sizing.supply import Limit, Reach, Stock, Supply
 
@@ -48,12 +49,14 @@ class _Round:
         self._choice = Choice(board, supply)
         self._guards = Guards(board, supply, policy, history, clock)
         purchases = self._guards.review_purchases(self._groups)
+        self._wave = SecondWave(supply, self._groups, policy, history, clock)
         self._buyer = Buyer(
             board,
             supply,
             self._choice,
             self._groups,
             purchases.refused,
+            self._wave.waiting,
             NEVER if history.is_snapshot else WORK_BUDGET * history.budget_factor,
         )
         self._pools = {
@@ -77,12 +80,18 @@ class _Round:
         }
         strategy = Strategy(board, supply, self._choice, self._buyer, self._groups, elsewhere, self._history.seats)
         strategy.run()
+        if not self._buyer.out_of_time:
+            self._wave.put_off(board, self._choice, on_ready_at_once)
+            self._plan.put_off = self._wave.remember()
+            self._buyer.extend_budget()
         if supply.openings and not self._history.is_snapshot and 1 < len(self._groups) <= _MOST_GROUPS_TO_REMEMBER:
             self._plan.seats = Layout(board, supply, (on_ready_at_once, 0)).remember()
         placed = verdicts.tally_placements(board, supply, board.placements, on_ready_at_once)
         for group in self._groups:
             group.verdicts = verdicts.placed_verdicts(group, placed.get(group, {}))
-        counted = {g: pool for g in self._groups if g.left and (pool := self._counting_pool(g))}
+        counted = {
+            g: pool for g in self._groups if g.left and g not in self._wave.waiting and (pool := self._counting_pool(g))
+        }
         self._explain_leftovers([g for g in self._groups if g.left and g not in counted], strategy)
         for plan in self._pools.values():
             if plan.stock.new:
@@ -127,7 +136,9 @@ class _Round:
                 # Under spread, one zone's limit holds the other zones back too.
                 culprit = next((name for name in (pool, *by_pool) if name in tight), pool)
                 limit = refusals[stock] if stock in refusals else limits.get(culprit or "", _OUT_OF_TIME)
-                if group.gang and group.gang in strategy.blocked:
+                if group in self._wave.waiting:
+                    limit = self._wave.limit(group)
+                elif group.gang and group.gang in strategy.blocked:
                     cause = (
                         "some of its pods fit no pool"
                         if group.gang in hopeless

@@ -76,7 +76,7 @@ class Strategy:
     def run(self) -> None:
         """Keeps the way that places the most pods on the fewest new nodes, and of equals the first."""
         best, result = self._best_order()
-        if self._buyer.had_order_to_choose and (result.left or result.bought > 1):
+        if self._buyer.had_order_to_choose and result.bought:
             best = self._best_pools(best, result)
         if best != self._on_board:
             self._buyer.extend_budget()
@@ -90,14 +90,16 @@ class Strategy:
             # Upcoming nodes come first. But the round that bought them chose among all pools, and may have
             # packed better; so that way is tried too before more are bought.
             ways.insert(0, Way((Reach.UPCOMING, Reach.ALLOWED)))
-        best = ways[0], self._place(ways[0])
-        if buyer.had_order_to_choose and buyer.has_time_to_spare:
-            ways += [way._replace(order=order) for order in (Order.MOST_NODES, Order.LARGEST_PODS) for way in ways]
+        reordered = [way._replace(order=order) for order in (Order.MOST_NODES, Order.LARGEST_PODS) for way in ways]
         if self._seats and Reach.UPCOMING in ways[0].reaches:
             # Packing is a heuristic: given the very nodes that it asked for, it may not find the same answer again.
-            ways.insert(1, ways[0]._replace(as_before=True))
-        for way in ways[1:]:
-            if best[1].rank == (0, 0) or buyer.out_of_time:
+            ways.insert(0, ways[0]._replace(as_before=True))
+        best = ways[0], self._place(ways[0])
+        if ways[0].as_before and not best[1].bought:
+            return best
+        for way in ways[1:] + reordered:
+            is_worthwhile = way not in reordered or (buyer.had_order_to_choose and buyer.has_time_to_spare)
+            if best[1].rank == (0, 0) or buyer.out_of_time or not is_worthwhile:
                 break
             if (result := self._place(way)).rank < best[1].rank:
                 best = way, result
@@ -147,7 +149,7 @@ class Strategy:
                 supply.undo(mark)
                 buyer.extend_budget()
                 self._place_all(way)
-        left = [group for group in self._groups if group.left and buyer.has_options(group)]
+        left = [g for g in self._groups if g.left and buyer.has_options(g) and g not in buyer.waiting]
         new = {stock: stock.new for stock in supply.stocks.values() if stock.new}
         return Result(sum(g.left for g in left), sum(g.left for g in left if g.wants), supply.bought, new)
 

@@ -180,6 +180,18 @@ class Supply:
             self._note_bought(stock, count)
         return count
 
+    def cancel(self, node: Opening) -> None:
+        """Buy one node less, and close this empty row. This cannot be undone."""
+        stock = node.stock
+        # A pool's nodes are alike, so if this one is on its way already, it stands in for a new one.
+        new = [row for other, _, row in self.openings if other is stock and row in self.new_rows]
+        self.new_rows.remove(node.row if node.row in new else new[-1])
+        self.openings.remove(node)
+        self._board.set_open(node.row, False)
+        stock.zone_sizes[node.zone] -= 1
+        stock.extra -= 1
+        self._note_bought(stock, -1)
+
     def _note_bought(self, stock: Stock, count: int) -> None:
         self.bought += count
         self._bought_live += count * stock.pool.live

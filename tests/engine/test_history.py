@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline.model.names import REMOVAL
-from pipeline.model.times import DAY, HOUR, MINUTE, SECOND
+from pipeline.model.times import DAY, HOUR, MINUTE, SECOND, format_time
 from tests.builders import GPU, START, TEMPLATE, Lab, live, node, pod, pods, repelling, spread, verdict_counts
 from tests.judge.scenario import Scenario
 
@@ -36,12 +36,13 @@ def test_evaluating_again_before_nodes_join_asks_for_nothing_more(demand):
     assert verdict_counts(lab.plan()) == {"waiting_for_node": len(demand)}
 
 
-@pytest.mark.parametrize("seed", [30, 32, 41, 62, 74, 75, 78, 86, 88])
+@pytest.mark.parametrize("seed", [30, 32, 41, 56, 62, 74, 75, 78, 86, 88, 94, 101, 282])
 def test_a_tight_packing_of_many_rules_is_not_bought_for_again(seed):
     scenario = Scenario(seed)
     lab = Lab(*scenario.daemon_sets, pools={pool.name: live(**pool.config(), max=500) for pool in scenario.pools})
     demand = [own for own in scenario.running + scenario.pending if "volumes" not in own["spec"]]
-    lab.put(*(own | {"status": pod("refused")["status"]} for own in demand))
+    young = {"creationTimestamp": format_time(START)}
+    lab.put(*(own | {"metadata": own["metadata"] | young, "status": pod("refused")["status"]} for own in demand))
     asked = {pool.name: lab.decision(pool.name)["target"] for pool in scenario.pools}
     for pool in scenario.pools:
         if asked[pool.name]:
