@@ -1,7 +1,7 @@
 """Finds nodes for the groups that Ready nodes have no room for."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from functools import partial
 from itertools import groupby
@@ -58,15 +58,14 @@ class Buyer:
         choice: Choice,
         groups: list[Group],
         refused: Mapping[Group, Mapping[Stock, Limit]],
-        waiting: Container[Group],
         budget: int,
     ) -> None:
-        """`groups` are in the order of the scheduler's queue. Those that are `waiting` get no new node."""
+        """`groups` are in the order of the scheduler's queue."""
         self._board, self._supply, self._choice = board, supply, choice
-        self._refused, self.waiting, self._budget = refused, waiting, budget
+        self._refused, self._budget = refused, budget
         self._deadline = budget
         # The queue settles who gets a zone, whatever order would place more pods.
-        self._turns = {group: turn for turn, group in enumerate(_rivals_for_zones(groups))}
+        self.turns = {group: turn for turn, group in enumerate(_rivals_for_zones(groups))}
         self.had_order_to_choose = False
 
     @property
@@ -86,9 +85,6 @@ class Buyer:
 
     def buy(self, groups: list[Group], reach: Reach, order: Order = Order.LEAST_CHOICE) -> None:
         """Repeats while there is progress: a full pool overflows, and one group's pods can attract another's."""
-        if reach is Reach.ALLOWED and (waiting := [group for group in groups if group in self.waiting]):
-            self.buy(waiting, Reach.UPCOMING, order)
-            groups = [group for group in groups if group not in self.waiting]
         placements = -1
         while len(self._board.placements) > placements and (groups := [group for group in groups if group.left]):
             placements = len(self._board.placements)
@@ -98,9 +94,9 @@ class Buyer:
                 stocks = self._stocks_for(group, able, reach)
                 options = self._choice.options(group)
                 if len(stocks) > 1:
-                    stocks = preferred(stocks, self._choice.rank)
+                    stocks = preferred(stocks, partial(self._choice.rank, group))
                 anywhere = not group.depends_on_place and all(len(options[s]) == len(s.pool.zones) for s in stocks)
-                together = anywhere and group not in self._turns
+                together = anywhere and group not in self.turns
                 batches.setdefault((together, tuple(stocks)), []).append(group)
             for batch in self._in_order(batches, order):
                 if batch.together:
@@ -127,7 +123,7 @@ class Buyer:
             else:
                 # Pods that settle for a pool of low priority fit no better one.
                 turn = [first.pool.rules.priority, len(batch.stocks)]
-            in_queue = self._turns.get(batch.groups[0], len(self._turns))
+            in_queue = self.turns.get(batch.groups[0], len(self.turns))
             return False, not first.pool.live, in_queue, turn, batch.together
 
         return sorted(batches, key=rank)
@@ -227,7 +223,8 @@ class Buyer:
             # Pods that must share a node get no second one, so it had better hold them all.
             holds = {stock: min(group.left, pods_that_fit(group.size, self._least_room([stock]))) for stock in stocks}
             stocks = [stock for stock in stocks if holds[stock] == max(holds.values())]
-        return [list(equal) for _, equal in groupby(sorted(stocks, key=self._choice.rank), key=self._choice.rank)]
+        rank = partial(self._choice.rank, group)
+        return [list(equal) for _, equal in groupby(sorted(stocks, key=rank), key=rank)]
 
     def _useful_zones(self, seating: Seating, group: Group, stock: Stock) -> set[str]:
         zones = self._choice.options(group)[stock]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from operator import le
+from typing import NamedTuple
 
 from pipeline.model.names import INSTANCE_TYPE
 from pipeline.model.objects import NodeRule
@@ -19,6 +20,13 @@ Options = dict[Stock, list[str]]
 
 # Machines of one type report slightly different memory.
 _TWIN_TOLERANCE = 0.015
+
+
+class Favourites(NamedTuple):
+    """Pools that take every pod of these groups that another pool of their tier would."""
+
+    stocks: frozenset[Stock] = frozenset()
+    groups: frozenset[Group] = frozenset()
 
 
 def tier(stock: Stock) -> tuple[bool, int]:
@@ -64,7 +72,7 @@ class Choice:
         self._admitting: dict[NodeRule, list[tuple[Stock, Host, Vector]]] = {}
         self._options: dict[Group, Options] = {}
         self._has_devices = any(stock.pool.devices for stock in self._stocks)
-        self.favourites: frozenset[Stock] = frozenset()  # they take every pod that a pool of their tier would
+        self.favourites = Favourites()
         # Pools that differ only in name and zone map to the first of them.
         self.twin: dict[Stock, Stock] = {}
         firsts: dict[object, list[Stock]] = {}
@@ -75,8 +83,8 @@ class Choice:
             if first is stock:
                 alike.append(stock)
 
-    def rank(self, stock: Stock) -> tuple[bool, int, bool]:
-        return *tier(stock), stock not in self.favourites
+    def rank(self, group: Group, stock: Stock) -> tuple[bool, int, bool]:
+        return *tier(stock), group in self.favourites.groups and stock not in self.favourites.stocks
 
     def options(self, group: Group) -> Options:
         if (options := self._options.get(group)) is None:
@@ -104,25 +112,31 @@ class Choice:
         kinds = {stock.pool.devices for stock in stocks}
         return [stock for stock in stocks if not any(other < stock.pool.devices for other in kinds)]
 
-    def alternatives(self, groups: list[Group], single_pools: bool) -> list[frozenset[Stock]]:
+    def alternatives(self, groups: list[Group], single_pools: bool) -> list[Favourites]:
         """Each kind of pool, or else each pool, that one of the groups could have in place of another."""
         kinds: dict[Stock, set[Stock]] = {}
         for stocks in dict.fromkeys(tuple(preferred(self.worth_buying(group), tier)) for group in groups):
             firsts = {stock: stock if single_pools else self.twin[stock] for stock in stocks}
             for stock, first in firsts.items() if len(set(firsts.values())) > 1 else ():
                 kinds.setdefault(first, set()).add(stock)
-        return [frozenset(kind) for kind in kinds.values()]
+        return [Favourites(frozenset(kind), frozenset(groups)) for kind in kinds.values()]
+
+    def _bought(self, nodes: Mapping[Stock, int], resource: str) -> int:
+        return sum(self.twin[s].pool.templates[0].allocatable.get(resource, 0) * count for s, count in nodes.items())
+
+    def cost(self, nodes: Mapping[Stock, int], by_price: bool) -> float:
+        """The price of the nodes, or else their CPU."""
+        if by_price:
+            return round(sum((stock.pool.rules.price or 0) * count for stock, count in nodes.items()), 9)
+        return self._bought(nodes, "cpu")
 
     def score(self, nodes: Mapping[Stock, int], totals: Vector, by_price: bool) -> float:
         """Lower is better: the price of the nodes, or else the share of their CPU and memory left unused."""
-        pools = [(self.twin[stock].pool, count) for stock, count in nodes.items()]
-        if by_price:
-            return round(sum((pool.rules.price or 0) * count for pool, count in pools), 9)
-
-        def bought(name: str) -> int:
-            return sum(pool.templates[0].allocatable.get(name, 0) * count for pool, count in pools)
-
-        used = dict(zip(self._board.resources, totals, strict=True))
-        shares = [1 - used[name] / bought(name) for name in ("cpu", "memory") if used.get(name) and bought(name)]
+        used = {} if by_price else dict(zip(self._board.resources, totals, strict=True))
+        shares = [
+            1 - used[name] / bought
+            for name in ("cpu", "memory")
+            if used.get(name) and (bought := self._bought(nodes, name))
+        ]
         # Pods that request neither waste the least on the smallest node.
-        return round(sum(shares), 9) if shares else bought("cpu")
+        return round(sum(shares), 9) if shares else self.cost(nodes, by_price)

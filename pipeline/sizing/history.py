@@ -103,7 +103,8 @@ class PutOff:
     """A group whose last nodes wait for those of another pool."""
 
     pool: str
-    pods: int  # all that were pending then
+    pods: int  # how many wait
+    since: int
 
 
 @dataclass

@@ -60,8 +60,10 @@ class Layout:
 
 def _open(board: Board, supply: Supply, nodes: Nodes, reach: Reach) -> bool:
     by_row = {}
+    # The round that asked for upcoming nodes has allowed for ties between zones already.
+    wins_ties = reach is Reach.UPCOMING
     for stock, zones in nodes.items():
-        while route := supply.route(stock, lambda zone: bool(zones.get(zone)), reach):  # noqa: B023
+        while route := supply.route(stock, lambda zone: bool(zones.get(zone)), reach, wins_ties):  # noqa: B023
             by_row[supply.open_route(stock, route)[-1]] = zones[route[-1]].pop()
     place_by_row(board, by_row)
     return not any(any(zones.values()) for zones in nodes.values())

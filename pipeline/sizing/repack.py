@@ -1,7 +1,7 @@
 """Packs each pool and zone again, once it is settled which pods go there.
 
 Groups that got their nodes one after the other share them first-fit. Moving pods within a zone breaks no rule
-about zones, so the packer can then pair them up better.
+about zones, so the packer can then pair them up better. Pods that a rule ties to their node move as one piece.
 """
 
 from collections import Counter

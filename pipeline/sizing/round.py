@@ -49,14 +49,12 @@ class _Round:
         self._choice = Choice(board, supply)
         self._guards = Guards(board, supply, policy, history, clock)
         purchases = self._guards.review_purchases(self._groups)
-        self._wave = SecondWave(supply, self._groups, policy, history, clock)
         self._buyer = Buyer(
             board,
             supply,
             self._choice,
             self._groups,
             purchases.refused,
-            self._wave.waiting,
             NEVER if history.is_snapshot else WORK_BUDGET * history.budget_factor,
         )
         self._pools = {
@@ -78,21 +76,18 @@ class _Round:
             and not self._buyer.has_options(g)
             and (self._counting_pool(g) or verdicts.beyond_packing(board, g))
         }
-        strategy = Strategy(board, supply, self._choice, self._buyer, self._groups, elsewhere, self._history.seats)
+        strategy = Strategy(board, supply, self._choice, self._buyer, self._groups, elsewhere, self._history)
         strategy.run()
-        if not self._buyer.out_of_time:
-            self._wave.put_off(board, self._choice, on_ready_at_once)
-            self._plan.put_off = self._wave.remember()
-            self._buyer.extend_budget()
+        counted = {g: pool for g in self._groups if g.left and (pool := self._counting_pool(g))}
+        self._explain_leftovers([g for g in self._groups if g.left and g not in counted], strategy)
+        # Where a limit binds, other pods could take the room of nodes that wait.
+        if not self._buyer.out_of_time and not any(plan.held for plan in self._pools.values()):
+            self._put_off(on_ready_at_once)
         if supply.openings and not self._history.is_snapshot and 1 < len(self._groups) <= _MOST_GROUPS_TO_REMEMBER:
             self._plan.seats = Layout(board, supply, (on_ready_at_once, 0)).remember()
         placed = verdicts.tally_placements(board, supply, board.placements, on_ready_at_once)
         for group in self._groups:
-            group.verdicts = verdicts.placed_verdicts(group, placed.get(group, {}))
-        counted = {
-            g: pool for g in self._groups if g.left and g not in self._wave.waiting and (pool := self._counting_pool(g))
-        }
-        self._explain_leftovers([g for g in self._groups if g.left and g not in counted], strategy)
+            group.verdicts[:0] = verdicts.placed_verdicts(group, placed.get(group, {}))
         for plan in self._pools.values():
             if plan.stock.new:
                 plan.grow_code = "pending_pods"
@@ -136,9 +131,7 @@ class _Round:
                 # Under spread, one zone's limit holds the other zones back too.
                 culprit = next((name for name in (pool, *by_pool) if name in tight), pool)
                 limit = refusals[stock] if stock in refusals else limits.get(culprit or "", _OUT_OF_TIME)
-                if group in self._wave.waiting:
-                    limit = self._wave.limit(group)
-                elif group.gang and group.gang in strategy.blocked:
+                if group.gang and group.gang in strategy.blocked:
                     cause = (
                         "some of its pods fit no pool"
                         if group.gang in hopeless
@@ -157,6 +150,14 @@ class _Round:
                 )
                 group.verdicts.append((verdict, group.left))
         supply.undo(mark)
+
+    def _put_off(self, first_placement: int) -> None:
+        wave = SecondWave(self._supply, self._groups, self._policy, self._history, self._clock)
+        wave.put_off(self._board, self._choice, first_placement)
+        self._plan.put_off = wave.remember()
+        for group, by_pool in wave.waiting.items():
+            for pool, count in by_pool.items():
+                self._limit(group, count, wave.limit(group), pool)
 
     def _limit(self, group: Group, count: int, limit: Limit, pool: str | None) -> None:
         group.verdicts.append((Verdict("limited", limit.code, limit.reason, pool), count))

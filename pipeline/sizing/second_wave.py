@@ -5,6 +5,8 @@ meant for pickier ones; their own then stay empty, and the pickier pods need a s
 nodes in doubt wait for that round, when it is known which pods are left.
 """
 
+from collections import Counter
+
 import numpy as np
 
 from pipeline.model.config import Policy
@@ -12,7 +14,7 @@ from pipeline.sizing.board import Board
 from pipeline.sizing.choice import Choice, tier
 from pipeline.sizing.groups import Group
 from pipeline.sizing.history import Clock, History, PutOff
-from pipeline.sizing.layout import contents_by_row, place_by_row
+from pipeline.sizing.layout import Contents, contents_by_row, place_by_row
 from pipeline.sizing.seating import seat
 from pipeline.sizing.supply import Limit, Opening, Stock, Supply
 
@@ -33,9 +35,9 @@ class _Contest:
     def __init__(self, board: Board, supply: Supply, choice: Choice, first_placement: int) -> None:
         self._board, self._supply, self._choice, self._first = board, supply, choice, first_placement
         self.contents = contents_by_row(board.placements[first_placement:])
-        self._nodes = [opening for opening in supply.openings if opening.row in self.contents]
+        self.nodes = [opening for opening in supply.openings if opening.row in self.contents]
         self.groups: dict[Stock, set[Group]] = {}
-        for stock, _, row in self._nodes:
+        for stock, _, row in self.nodes:
             self.groups.setdefault(stock, set()).update(self.contents[row])
 
     def rivals(self, contested: Stock) -> list[Opening]:
@@ -50,7 +52,7 @@ class _Contest:
         }
         return [
             node
-            for node in self._nodes
+            for node in self.nodes
             if node.stock in others and all(contested in options(group) for group in self.contents[node.row])
         ]
 
@@ -60,7 +62,7 @@ class _Contest:
         unplaced = {placement.group: placement.group.left for placement in planned}
         guests = {group for node in rivals for group in self.contents[node.row]}
         early = np.zeros_like(board.open)
-        early[[node.row for node in self._nodes if node.stock is contested]] = True
+        early[[node.row for node in self.nodes if node.stock is contested]] = True
         board.undo_to(self._first)
         # The last pass is for pods whose affinity or spread waited for others.
         for rows in (early, board.open, board.open):
@@ -73,18 +75,18 @@ class _Contest:
         board.place_patterns(planned)
         return [node for node in rivals if is_displaced and node.row not in used]
 
-    def cancel_half(self, nodes: list[Opening]) -> list[Group]:
-        """Takes from the largest pools, so that they still grow evenly. Returns the groups that lost a place."""
-        lost: list[Group] = []
-        for _ in range(len(nodes) // 2):
-            if able := [node for node in nodes if node.row in self.contents and self._can_shrink(node.stock)]:
-                node = max(able, key=lambda node: (node.stock.size, node.row))
-                self._supply.cancel(node)
-                lost += self.contents.pop(node.row)
-        if lost:
-            self._board.undo_to(self._first)
-            place_by_row(self._board, self.contents)
-        return lost
+    def cancel_one(self, nodes: list[Opening]) -> tuple[Stock, Contents] | None:
+        """Takes from the largest pool, so that pools still grow evenly. The board is behind until `settle`."""
+        able = [node for node in nodes if node.row in self.contents and self._can_shrink(node.stock)]
+        if not able:
+            return None
+        node = max(able, key=lambda node: (node.stock.size, node.row))
+        self._supply.cancel(node)
+        return node.stock, self.contents.pop(node.row)
+
+    def settle(self) -> None:
+        self._board.undo_to(self._first)
+        place_by_row(self._board, self.contents)
 
     def _can_shrink(self, stock: Stock) -> bool:
         """A pool that spans zones cannot choose in which of them it does without a node."""
@@ -96,45 +98,76 @@ class _Contest:
 
 
 class SecondWave:
-    def __init__(self, supply: Supply, groups: list[Group], policy: Policy, history: History, clock: Clock) -> None:
-        self._supply, self._policy, self._clock = supply, policy, clock
-        # The groups that buy no more for now, each with the pool whose nodes it waits to see filled.
-        self.waiting: dict[Group, Stock] = {}
-        for group in groups if history.put_off else ():
-            if (before := history.put_off.get(group.name)) and group.count <= before.pods and self._may_wait(group):
-                stock = supply.stocks.get(before.pool)
-                if stock and (stock.asked or stock.pool.states["upcoming"]):
-                    self.waiting[group] = stock
+    """Works on a plan that has nodes for everyone, so those that wait keep their claim under the limits."""
 
-    def _may_wait(self, group: Group) -> bool:
-        return not group.gang and not self._clock.passed(self._clock.moment_of(group.created), self._policy.second_wave)
+    def __init__(self, supply: Supply, groups: list[Group], policy: Policy, history: History, clock: Clock) -> None:
+        self._supply, self._groups, self._policy, self._clock = supply, groups, policy, clock
+        self._before = history.put_off
+        self._wanted = Counter(tally for group in groups if group.wants for tally in set(group.wants))
+        self.waiting: dict[Group, Counter[str]] = {}  # pods, by the pool that their nodes are in
+        self._awaited: dict[Group, tuple[str, int]] = {}  # whose nodes they wait to see filled, and since when
 
     def remember(self) -> dict[str, PutOff]:
-        return {group.name: PutOff(stock.pool.name, group.count) for group, stock in self.waiting.items()}
+        return {g.name: PutOff(pool, self.waiting[g].total(), since) for g, (pool, since) in self._awaited.items()}
 
     def limit(self, group: Group) -> Limit:
         return Limit(
             "second_wave",
-            f"the scheduler may give it a new node of {self.waiting[group].pool.name} that is meant for other pods, "
+            f"the scheduler may give it a new node of {self._awaited[group][0]} that is meant for other pods, "
             "so its own is bought once those have started",
         )
 
     def put_off(self, board: Board, choice: Choice, first_placement: int) -> None:
         supply = self._supply
-        if not supply.bought or len({opening.stock for opening in supply.openings}) < 2:
+        if not supply.bought or not (self._before or len({opening.stock for opening in supply.openings}) > 1):
             return
         contest = _Contest(board, supply, choice, first_placement)
-        if len(contest.groups) * sum(map(len, contest.groups.values())) > _MOST_REHEARSALS:
-            return
+        self._keep_waiting(contest)
+        if not self.waiting and len(contest.groups) * sum(map(len, contest.groups.values())) <= _MOST_REHEARSALS:
+            self._halve(contest)
+        if self.waiting:
+            contest.settle()
+
+    def _may_wait(self, group: Group) -> bool:
+        has_followers = any(self._wanted[tally] > (tally in group.wants) for tally in group.feeds)
+        if group.gang or group.left or has_followers:
+            return False
+        return not self._clock.passed(self._clock.moment_of(group.created), self._policy.second_wave)
+
+    def _still_waits(self, group: Group, before: PutOff) -> bool:
+        stock = self._supply.stocks.get(before.pool)
+        is_awaited = stock is not None and bool(stock.asked or stock.pool.states["upcoming"])
+        # A pod's own age is not enough: the API server's clock may be ahead.
+        return is_awaited and self._may_wait(group) and not self._clock.passed(before.since, self._policy.second_wave)
+
+    def _cancel(self, contest: _Contest, nodes: list[Opening]) -> Contents:
+        if (cancelled := contest.cancel_one(nodes)) is None:
+            return {}
+        stock, contents = cancelled
+        for group, count in contents.items():
+            self.waiting.setdefault(group, Counter())[stock.pool.name] += count
+        return contents
+
+    def _keep_waiting(self, contest: _Contest) -> None:
+        """Cancels the new nodes that hold nothing but pods that were waiting already."""
+        known = {g: before for g in self._groups if self._before and (before := self._before.get(g.name))}
+        allowed = Counter({g: before.pods for g, before in known.items() if self._still_waits(g, before)})
+        for node in [node for node in reversed(contest.nodes) if allowed and node.row in self._supply.new_rows]:
+            if Counter(contest.contents[node.row]) <= allowed:
+                allowed.subtract(self._cancel(contest, [node]))
+        self._awaited = {group: (known[group].pool, known[group].since) for group in self.waiting}
+
+    def _halve(self, contest: _Contest) -> None:
+        planned = {group for groups in contest.groups.values() for group in groups}
+        # No group waits twice in a row.
+        patient = {group for group in planned if group.name not in self._before and self._may_wait(group)}
         doubts = {}
         for stock in contest.groups:
-            rivals = [
-                node
-                for node in contest.rivals(stock)
-                if all(not group.left and self._may_wait(group) for group in contest.contents[node.row])
-            ]
+            rivals = [node for node in contest.rivals(stock) if patient.issuperset(contest.contents[node.row])]
             if len(rivals) > 1:
                 doubts[stock] = contest.left_empty(stock, rivals)
         if doubts:
             contested = max(doubts, key=lambda stock: len(doubts[stock]))
-            self.waiting |= dict.fromkeys(contest.cancel_half(doubts[contested]), contested)
+            for _ in range(len(doubts[contested]) // 2):
+                self._cancel(contest, doubts[contested])
+            self._awaited = dict.fromkeys(self.waiting, (contested.pool.name, self._clock.now))

@@ -1,14 +1,16 @@
 """The order in which one round places its groups."""
 
+from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from operator import le
 from typing import NamedTuple
 
 from pipeline.sizing.board import Board
 from pipeline.sizing.buying import Buyer, Order
-from pipeline.sizing.choice import Choice, all_priced
-from pipeline.sizing.groups import Gang, Group
-from pipeline.sizing.history import Seats
+from pipeline.sizing.choice import Choice, Favourites, all_priced
+from pipeline.sizing.groups import PER_NODE, Gang, Group
+from pipeline.sizing.history import History
 from pipeline.sizing.layout import seat_as_before
 from pipeline.sizing.neighbours import Neighbours
 from pipeline.sizing.patterns import Item, total_size
@@ -24,18 +26,26 @@ class Way(NamedTuple):
     reaches: tuple[Reach, ...]
     order: Order = Order.LEAST_CHOICE
     as_before: bool = False
-    favourites: frozenset[Stock] = frozenset()
+    favourites: Favourites = Favourites()
 
 
 class Result(NamedTuple):
-    left: int  # pods without a place, though some pool fits them
-    followers_left: int  # those of them with pod affinity
+    left: tuple[int, ...]  # pods without a place, though some pool fits them; by priority, highest first
     bought: int
     new: dict[Stock, int]
+    shut_out: list[Group]  # groups with such pods, whose chances depend on where other groups go
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def rank(self) -> tuple[tuple[int, ...], int]:
         return self.left, self.bought
+
+
+def _with_their_neighbours(shut_out: list[Group], groups: list[Group]) -> list[Group]:
+    """Adds the groups whose node or zone can let one of them in, or keep it out."""
+    watched = {tally for group in shut_out for tally in group.wants}
+    watched |= {tally for group in shut_out for tally in group.avoids if tally.key not in PER_NODE}
+    fed = {tally for group in shut_out for tally in group.feeds if tally.key not in PER_NODE}
+    return shut_out + [g for g in groups if not (watched.isdisjoint(g.feeds) and fed.isdisjoint(g.avoids))]
 
 
 def seat_on_ready_nodes(board: Board, groups: list[Group], buyer: Buyer) -> None:
@@ -63,12 +73,13 @@ class Strategy:
         buyer: Buyer,
         groups: list[Group],
         elsewhere: set[Group],
-        seats: Seats,
+        history: History,
     ) -> None:
         """`elsewhere`: groups that only a pool we do not pack could take; a gang does not wait for them."""
         self._supply, self._choice, self._buyer, self._elsewhere = supply, choice, buyer, elsewhere
-        self._board, self._seats = board, seats
+        self._board, self._seats, self._put_off = board, history.seats, history.put_off
         self._groups = [group for group in groups if group.left]
+        self._priorities = sorted({group.priority for group in self._groups}, reverse=True)
         self._start = supply.mark()
         self._on_board: Way | None = None
         self.blocked: set[Gang] = set()
@@ -76,12 +87,12 @@ class Strategy:
     def run(self) -> None:
         """Keeps the way that places the most pods on the fewest new nodes, and of equals the first."""
         best, result = self._best_order()
-        if self._buyer.had_order_to_choose and result.bought:
-            best = self._best_pools(best, result)
+        if self._buyer.had_order_to_choose and self._buyer.has_time_to_spare and result.bought:
+            best = self._share_pools(*self._let_in(best, result))
         if best != self._on_board:
             self._buyer.extend_budget()
             self._place(best)
-        self._choice.favourites = frozenset()
+        self._choice.favourites = Favourites()
 
     def _best_order(self) -> tuple[Way, Result]:
         supply, buyer = self._supply, self._buyer
@@ -95,27 +106,51 @@ class Strategy:
             # Packing is a heuristic: given the very nodes that it asked for, it may not find the same answer again.
             ways.insert(0, ways[0]._replace(as_before=True))
         best = ways[0], self._place(ways[0])
-        if ways[0].as_before and not best[1].bought:
+        if ways[0].as_before and self._adds_nothing_new() and not (any(best[1].left) and self._is_limited()):
             return best
         for way in ways[1:] + reordered:
             is_worthwhile = way not in reordered or (buyer.had_order_to_choose and buyer.has_time_to_spare)
-            if best[1].rank == (0, 0) or buyer.out_of_time or not is_worthwhile:
+            if not (any(best[1].left) or best[1].bought) or buyer.out_of_time or not is_worthwhile:
                 break
             if (result := self._place(way)).rank < best[1].rank:
                 best = way, result
         return best
 
-    def _best_pools(self, best: Way, result: Result) -> Way:
-        """Each group chose its pool alone. Sharing one kind of node may take fewer, or let in a pod with affinity."""
-        choice, groups = self._choice, self._groups
-        for favourites in choice.alternatives(groups, single_pools=bool(result.followers_left)):
-            if not self._buyer.has_time_to_spare:
-                break
-            other = self._place(way := best._replace(favourites=favourites))
-            lets_in = other.followers_left < result.followers_left and other.left < result.left
-            if lets_in or (other.rank < result.rank and self._costs_no_more(other, result)):
+    def _adds_nothing_new(self) -> bool:
+        """Whether all new nodes are for pods that the last round put off."""
+        new = self._supply.new_rows
+        placements = self._board.placements if new else ()
+        return all(group.name in self._put_off or new.isdisjoint(rows) for group, rows, _ in placements)
+
+    def _is_limited(self) -> bool:
+        return bool(self.blocked) or any(map(self._supply.is_tight, self._supply.stocks.values()))
+
+    def _variants(self, way: Way, groups: list[Group], single_pools: bool) -> Iterator[tuple[Way, Result]]:
+        for favourites in self._choice.alternatives(groups, single_pools):
+            if self._buyer.has_time_to_spare:
+                variant = way._replace(favourites=favourites)
+                yield variant, self._place(variant)
+
+    def _let_in(self, best: Way, result: Result) -> tuple[Way, Result]:
+        """Another pool for a group may leave room beside it for its followers, or a zone free for its rivals."""
+        involved = _with_their_neighbours(result.shut_out, self._groups)
+        for way, other in self._variants(best, involved, single_pools=True):
+            if other.left < result.left and self._is_worth_its_pods(other, result):
+                best, result = way, other
+        return best, result
+
+    def _share_pools(self, best: Way, result: Result) -> Way:
+        """Each group chose its pool alone. Sharing one kind of node may take fewer."""
+        for way, other in self._variants(best, self._groups, single_pools=False):
+            if other.rank < result.rank and self._costs_no_more(other, result):
                 best, result = way, other
         return best
+
+    def _is_worth_its_pods(self, one: Result, other: Result) -> bool:
+        """Each further pod that it places may cost as much as a node of its own."""
+        cost = partial(self._choice.cost, by_price=all_priced([*one.new, *other.new]))
+        dearest = max((cost({stock: 1}) for stock in one.new), default=0)
+        return cost(one.new) <= cost(other.new) + (sum(other.left) - sum(one.left)) * dearest
 
     def _costs_no_more(self, one: Result, other: Result) -> bool:
         if not one.new:
@@ -149,9 +184,15 @@ class Strategy:
                 supply.undo(mark)
                 buyer.extend_budget()
                 self._place_all(way)
-        left = [g for g in self._groups if g.left and buyer.has_options(g) and g not in buyer.waiting]
+        left_out = self._left_out()
+        left = dict.fromkeys(self._priorities, 0)
+        for group in left_out:
+            left[group.priority] += group.left
         new = {stock: stock.new for stock in supply.stocks.values() if stock.new}
-        return Result(sum(g.left for g in left), sum(g.left for g in left if g.wants), supply.bought, new)
+        return Result(tuple(left.values()), supply.bought, new, [g for g in left_out if g.wants or g in buyer.turns])
+
+    def _left_out(self) -> list[Group]:
+        return [group for group in self._groups if group.left and self._buyer.has_options(group)]
 
     def _place_all(self, way: Way) -> None:
         supply, groups = self._supply, self._groups
@@ -164,12 +205,8 @@ class Strategy:
             supply.undo(mark)
             self._buyer.extend_budget()
             self._buy(groups, way)
-        left_out = [group for group in groups if group.left and self._buyer.has_options(group)]
-        outranked = (
-            left_out
-            and left_out[0].priority > groups[-1].priority
-            and any(supply.is_tight(stock) for stock in supply.stocks.values())
-        )
+        left_out = self._left_out()
+        outranked = left_out and left_out[0].priority > groups[-1].priority and self._is_limited()
         if outranked or any(group.gang and (group.gang.probes or self._is_incomplete(group.gang)) for group in groups):
             supply.undo(mark)
             self._buyer.extend_budget()

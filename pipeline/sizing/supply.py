@@ -132,15 +132,14 @@ class Supply:
     def available(self, stock: Stock, reach: Reach) -> int:
         return sum(map(len, stock.booting.values())) + self.unregistered(stock, reach)
 
-    def route(self, stock: Stock, is_useful: Callable[[str], bool], reach: Reach) -> list[str]:
+    def route(self, stock: Stock, is_useful: Callable[[str], bool], reach: Reach, wins_ties: bool = False) -> list[str]:
         """The zones in which nodes will land, up to the first useful one; none if it is out of reach."""
         useful = list(filter(is_useful, stock.pool.zones))
         if booting := [zone for zone in useful if stock.booting[zone]]:
             return booting[:1]
         sizes, route = dict(stock.zone_sizes), []
         for _ in range(self.unregistered(stock, reach) if useful else 0):
-            # A tie goes against the pod.
-            zone = min(stock.next_zones(sizes), key=useful.__contains__)
+            zone = (max if wins_ties else min)(stock.next_zones(sizes), key=useful.__contains__)
             route.append(zone)
             sizes[zone] += 1
             if zone in useful:

@@ -36,7 +36,7 @@ def test_evaluating_again_before_nodes_join_asks_for_nothing_more(demand):
     assert verdict_counts(lab.plan()) == {"waiting_for_node": len(demand)}
 
 
-@pytest.mark.parametrize("seed", [30, 32, 41, 56, 62, 74, 75, 78, 86, 88, 94, 101, 282])
+@pytest.mark.parametrize("seed", [30, 32, 41, 56, 62, 74, 75, 78, 86, 88, 94, 101, 282, 644])
 def test_a_tight_packing_of_many_rules_is_not_bought_for_again(seed):
     scenario = Scenario(seed)
     lab = Lab(*scenario.daemon_sets, pools={pool.name: live(**pool.config(), max=500) for pool in scenario.pools})
@@ -53,6 +53,17 @@ def test_a_tight_packing_of_many_rules_is_not_bought_for_again(seed):
         lab.restart()
     lab.wait(MINUTE)
     assert {name: max(lab.targets(name)) for name in asked} == asked
+
+
+@pytest.mark.parametrize(("fallback_max", "others_wait"), [(5, "waiting_for_node"), (0, "limited")])
+def test_urgent_pods_get_the_upcoming_nodes_of_a_full_pool(fallback_max, others_wait):
+    pools = {"general": live(max=2, priority=1), "fallback": live(max=fallback_max)}
+    lab = Lab(pod("web"), pod("job", "2500m"), pools=pools)
+    lab.result("general")
+    lab.put(*pods("urgent", 2, priority=100, nodeSelector={"pool": "general"}))
+    lab.wait(5 * SECOND)
+    verdicts = {pod.key: verdict.name for verdict, own in lab.plan().verdicts() for pod in own}
+    assert (verdicts["shop/urgent-1"], verdicts["shop/web"]) == ("waiting_for_node", others_wait)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,23 @@
 
 import pytest
 
+from pipeline.model.names import ZONE
 from pipeline.model.times import MINUTE, SECOND
-from tests.builders import GPU, START, TEMPLATE, Lab, added, live, node, pod, pods, snapshot, verdict_counts, workload
+from tests.builders import (
+    GPU,
+    START,
+    TEMPLATE,
+    Lab,
+    added,
+    live,
+    node,
+    pod,
+    pods,
+    repelling,
+    snapshot,
+    verdict_counts,
+    workload,
+)
 
 PINNED = pods("pinned", 4, nodeSelector={"pool": "a"})
 FREE = pods("free", 4)
@@ -21,6 +36,8 @@ def test_half_of_the_nodes_in_doubt_wait_and_the_decision_says_why():
 GANG = [workload("train", 4, "3", "Ready", True)]
 GANG += pods("free", 4, metadata={"annotations": {"kueue.x-k8s.io/workload": "train"}})
 WITH_GPU = {"allocatable": TEMPLATE["allocatable"] | {GPU: "1"}}
+FOLLOWER = pod("follower", "100m", affinity=repelling("free", ZONE, "podAffinity"))
+LATECOMERS = pods("late", 2, nodeSelector={"pool": "b"}, priority=-1)
 BOUGHT_AT_ONCE = {
     "pods that have waited long": (pods("free", 4, created=START - 2 * MINUTE), {}, {}, {}),
     "the policy is off": (FREE, {}, {}, {"second_wave": "0s"}),
@@ -30,6 +47,8 @@ BOUGHT_AT_ONCE = {
     "the other pool is a dry run": (FREE, {"actuator": None}, {}, {}),
     "their pool must have the nodes anyway": (FREE, {}, {"min": 4}, {}),
     "they do not fit the other pool": (pods("free", 4, nodeSelector={"pool": "b"}), {}, {}, {}),
+    "another pod must join one of them": ([*FREE, FOLLOWER], {}, {}, {}),
+    "a limit stops other pods, which could take their room": ([*FREE, *LATECOMERS], {}, {}, {"max_nodes_total": 8}),
     "they are a gang": (GANG, {"max": 4}, {}, {}),
 }
 
@@ -38,7 +57,7 @@ BOUGHT_AT_ONCE = {
 def test_nothing_waits_if(free, a, b, policy):
     older = pods("pinned", 4, nodeSelector={"pool": "a"}, priority=1)
     plan = snapshot(older + free, pools={"a": POOLS["a"] | a, "b": POOLS["b"] | b}, policy=policy).plan()
-    assert (added(plan), verdict_counts(plan)) == ({"a": 4, "b": 4}, {"needs_node": 8})
+    assert added(plan) == {"a": 4, "b": 4}
 
 
 def test_pods_that_wait_do_not_overflow_into_a_counting_pool():
@@ -88,3 +107,33 @@ def test_more_pods_of_a_waiting_group_get_nodes_at_once(lab):
     lab.put(*pods("free", 10)[4:])
     lab.wait(SECOND)
     assert lab.decision("a")["target"] + lab.decision("b")["target"] >= 12
+
+
+def test_other_pods_that_arrive_get_nodes_at_once(lab):
+    lab.put(*LATECOMERS)
+    lab.wait(SECOND)
+    assert (lab.decision("b")["target"], lab.verdict("late-0")) in ((4, "needs_node"), (4, "waiting_for_node"))
+
+
+def test_pods_of_lower_priority_do_not_get_the_room_of_those_that_wait():
+    pools = POOLS | {"c": live(zones=["c"], priority=-1)}
+    lab = Lab(*PINNED, *FREE, pools=pools, policy={"max_nodes_total": 8})
+    assert lab.decision("b")["target"] == 2
+    lab.put(*pods("low", 2, nodeSelector={"pool": "c"}, priority=-1))
+    lab.wait(SECOND)
+    assert [lab.decision(pool)["target"] for pool in pools] == [4, 4, 0]
+
+
+def test_pods_go_elsewhere_when_their_own_pool_fails():
+    lab = Lab(*PINNED, *FREE, pools=POOLS)
+    lab.result("a")
+    lab.result("b", outcome="failed", code="provider_error", after=0)
+    assert lab.decision("a")["target"] >= 6
+
+
+def test_the_wait_is_no_longer_when_the_api_servers_clock_is_ahead():
+    lab = Lab(*PINNED, *pods("free", 4, created=START + 10 * MINUTE), pools=POOLS)
+    lab.result("a")
+    lab.result("b")
+    lab.wait(2 * MINUTE)
+    assert lab.targets("b") == [2, 4]

@@ -51,6 +51,9 @@ def sized(cpu):
     return {"template": {"allocatable": TEMPLATE["allocatable"] | {"cpu": cpu}}}
 
 
+FOLLOWS_DB = repelling("db", kind="podAffinity")
+CHEAP_AND_DEAR = {"large": sized("8") | {"price": 10}, "small": POOL | {"price": 1}}
+
 CASES = {
     "a full plain pool does not send a plain pod to a GPU node": (
         [pod("web")],
@@ -197,6 +200,15 @@ CASES = {
         {"a": 1},
         {"needs_node": 1, "unfixable": 5},
     ),
+    "but it leaves the younger one the only zone that this can use": (
+        [
+            pod("db", created=START - SECOND),
+            *pods("web", 5, affinity=repelling("db", ZONE), nodeSelector={ZONE: "a"}),
+        ],
+        zonal("a", "b"),
+        {"a": 5, "b": 1},
+        {"needs_node": 6},
+    ),
     "pods of a preferred pool share the nodes that another pool needs anyway": (
         [
             *pods("any", 3, cpu="1", affinity=repelling("any")),
@@ -235,10 +247,22 @@ CASES = {
         {"needs_node": 8},
     ),
     "a pod gets a node with room for the pod that must join it": (
-        [pod("db"), pod("cache", affinity=repelling("db", kind="podAffinity"))],
+        [pod("db"), pod("cache", affinity=FOLLOWS_DB)],
         {"large": sized("8"), "small": POOL},
         {"large": 1},
         {"needs_node": 2},
+    ),
+    "other pods stay on cheap nodes when one needs a dear node for its follower": (
+        [*pods("web", 9, cpu="1", affinity=repelling("web")), pod("db"), pod("cache", affinity=FOLLOWS_DB)],
+        CHEAP_AND_DEAR,
+        {"large": 1, "small": 8},
+        {"needs_node": 11},
+    ),
+    "one follower is not worth dear nodes for all of the pods that it could join": (
+        [*pods("db", 9, affinity=repelling("db")), pod("cache", affinity=FOLLOWS_DB)],
+        CHEAP_AND_DEAR,
+        {"small": 9},
+        {"needs_node": 9, "unfixable": 1},
     ),
     "a pod gets a node in the only zone to which its follower can go": (
         [pod("db"), pod("cache", affinity=repelling("db", ZONE, "podAffinity"), nodeSelector={ZONE: "b"})],
