@@ -115,7 +115,7 @@ def expire_asks(history: History, config: LoggedConfig, clock: Clock) -> None:
 def see_plan(history: History, plan: Plan, config: LoggedConfig, now: int) -> bool:
     """Returns whether a pool was forgotten."""
     history.empty_since, history.stuck_since, history.seats = plan.empty_since, plan.stuck_since, plan.seats
-    history.put_off = plan.put_off
+    history.unseated, history.put_off = plan.unseated, plan.put_off
     # Otherwise the groups at the front would use up every round's budget.
     if plan.unfinished:
         history.budget_factor = min(2 * history.budget_factor, MOST_BUDGET_FACTOR)

@@ -121,8 +121,8 @@ class Buyer:
             elif order is Order.LARGEST_PODS:
                 turn = [min(pods_that_fit(group.size, self._least_room([first])) for group in batch.groups)]
             else:
-                # Pods that settle for a pool of low priority fit no better one.
-                turn = [first.pool.rules.priority, len(batch.stocks)]
+                # Only pods that need a device get its pool, and those in a pool of low priority fit no better one.
+                turn = [not first.pool.devices, first.pool.rules.priority, len(batch.stocks)]
             in_queue = self.turns.get(batch.groups[0], len(self.turns))
             return False, not first.pool.live, in_queue, turn, batch.together
 

@@ -116,6 +116,7 @@ class History:
     empty_since: dict[str, int] = field(default_factory=dict)  # by node
     stuck_since: dict[str, int] = field(default_factory=dict)  # by pod: it fits, yet stays refused
     seats: Seats = field(default_factory=dict)
+    unseated: list[str] = field(default_factory=list)  # groups with pods that got no seat
     put_off: dict[str, PutOff] = field(default_factory=dict)  # by group
 
     def pool(self, name: str) -> PoolPast:

@@ -156,6 +156,7 @@ class Plan:
     empty_since: dict[str, int] = field(default_factory=dict)
     stuck_since: dict[str, int] = field(default_factory=dict)
     seats: Seats = field(default_factory=dict)
+    unseated: list[str] = field(default_factory=list)
     put_off: dict[str, PutOff] = field(default_factory=dict)
     unfinished: bool = False
 

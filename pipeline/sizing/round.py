@@ -85,6 +85,7 @@ class _Round:
             self._put_off(on_ready_at_once)
         if supply.openings and not self._history.is_snapshot and 1 < len(self._groups) <= _MOST_GROUPS_TO_REMEMBER:
             self._plan.seats = Layout(board, supply, (on_ready_at_once, 0)).remember()
+            self._plan.unseated = [group.name for group in self._groups if group.left]
         placed = verdicts.tally_placements(board, supply, board.placements, on_ready_at_once)
         for group in self._groups:
             group.verdicts[:0] = verdicts.placed_verdicts(group, placed.get(group, {}))

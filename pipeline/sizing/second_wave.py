@@ -136,7 +136,10 @@ class SecondWave:
 
     def _still_waits(self, group: Group, before: PutOff) -> bool:
         stock = self._supply.stocks.get(before.pool)
-        is_awaited = stock is not None and bool(stock.asked or stock.pool.states["upcoming"])
+        # A dry run asks for no nodes, so its advice stands for them.
+        is_awaited = stock is not None and bool(
+            stock.asked or stock.pool.states["upcoming"] or (stock.new and not stock.pool.live)
+        )
         # A pod's own age is not enough: the API server's clock may be ahead.
         return is_awaited and self._may_wait(group) and not self._clock.passed(before.since, self._policy.second_wave)
 

@@ -77,7 +77,7 @@ class Strategy:
     ) -> None:
         """`elsewhere`: groups that only a pool we do not pack could take; a gang does not wait for them."""
         self._supply, self._choice, self._buyer, self._elsewhere = supply, choice, buyer, elsewhere
-        self._board, self._seats, self._put_off = board, history.seats, history.put_off
+        self._board, self._history = board, history
         self._groups = [group for group in groups if group.left]
         self._priorities = sorted({group.priority for group in self._groups}, reverse=True)
         self._start = supply.mark()
@@ -102,11 +102,11 @@ class Strategy:
             # packed better; so that way is tried too before more are bought.
             ways.insert(0, Way((Reach.UPCOMING, Reach.ALLOWED)))
         reordered = [way._replace(order=order) for order in (Order.MOST_NODES, Order.LARGEST_PODS) for way in ways]
-        if self._seats and Reach.UPCOMING in ways[0].reaches:
+        if self._history.seats and Reach.UPCOMING in ways[0].reaches:
             # Packing is a heuristic: given the very nodes that it asked for, it may not find the same answer again.
             ways.insert(0, ways[0]._replace(as_before=True))
         best = ways[0], self._place(ways[0])
-        if ways[0].as_before and self._adds_nothing_new() and not (any(best[1].left) and self._is_limited()):
+        if ways[0].as_before and self._still_holds(best[1]):
             return best
         for way in ways[1:] + reordered:
             is_worthwhile = way not in reordered or (buyer.had_order_to_choose and buyer.has_time_to_spare)
@@ -116,11 +116,15 @@ class Strategy:
                 best = way, result
         return best
 
-    def _adds_nothing_new(self) -> bool:
-        """Whether all new nodes are for pods that the last round put off."""
-        new = self._supply.new_rows
+    def _still_holds(self, result: Result) -> bool:
+        """Whether the last round's seats are in no one's way, and the only new nodes are those that it put off."""
+        history, new = self._history, self._supply.new_rows
+        if any(result.left) and self._is_limited():
+            return False
         placements = self._board.placements if new else ()
-        return all(group.name in self._put_off or new.isdisjoint(rows) for group, rows, _ in placements)
+        return {group.name for group in result.shut_out} <= {*history.unseated} and all(
+            group.name in history.put_off or new.isdisjoint(rows) for group, rows, _ in placements
+        )
 
     def _is_limited(self) -> bool:
         return bool(self.blocked) or any(map(self._supply.is_tight, self._supply.stocks.values()))
@@ -173,7 +177,7 @@ class Strategy:
         supply.undo(self._start)
         self._on_board, self._choice.favourites = way, way.favourites
         if way.as_before:
-            seat_as_before(self._board, supply, self._groups, self._seats)
+            seat_as_before(self._board, supply, self._groups, self._history.seats)
         mark = supply.mark()
         self._place_all(way)
         if buyer.had_order_to_choose and len(supply.openings) > mark[1] + 1 and not buyer.out_of_time:

@@ -190,6 +190,7 @@ class Supply:
         stock.zone_sizes[node.zone] -= 1
         stock.extra -= 1
         self._note_bought(stock, -1)
+        self._nodes += stock.pool.live  # It keeps its room under max_nodes_total.
 
     def _note_bought(self, stock: Stock, count: int) -> None:
         self.bought += count

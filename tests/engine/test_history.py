@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.model.names import REMOVAL
+from pipeline.model.names import REMOVAL, ZONE
 from pipeline.model.times import DAY, HOUR, MINUTE, SECOND, format_time
 from tests.builders import GPU, START, TEMPLATE, Lab, live, node, pod, pods, repelling, spread, verdict_counts
 from tests.judge.scenario import Scenario
@@ -36,7 +36,7 @@ def test_evaluating_again_before_nodes_join_asks_for_nothing_more(demand):
     assert verdict_counts(lab.plan()) == {"waiting_for_node": len(demand)}
 
 
-@pytest.mark.parametrize("seed", [30, 32, 41, 56, 62, 74, 75, 78, 86, 88, 94, 101, 282, 644])
+@pytest.mark.parametrize("seed", [30, 32, 41, 56, 62, 74, 75, 78, 86, 88, 94, 101, 282, 632, 644])
 def test_a_tight_packing_of_many_rules_is_not_bought_for_again(seed):
     scenario = Scenario(seed)
     lab = Lab(*scenario.daemon_sets, pools={pool.name: live(**pool.config(), max=500) for pool in scenario.pools})
@@ -64,6 +64,16 @@ def test_urgent_pods_get_the_upcoming_nodes_of_a_full_pool(fallback_max, others_
     lab.wait(5 * SECOND)
     verdicts = {pod.key: verdict.name for verdict, own in lab.plan().verdicts() for pod in own}
     assert (verdicts["shop/urgent-1"], verdicts["shop/web"]) == ("waiting_for_node", others_wait)
+
+
+def test_an_urgent_pod_gets_the_zone_that_an_upcoming_node_held_for_its_rival():
+    pools = {"a": live(zones=["a"]), "b": live(zones=["b"])}
+    lab = Lab(pod("web"), pod("job", nodeSelector={"pool": "b"}), pools=pools)
+    lab.result("a")
+    lab.result("b")
+    lab.put(pod("db", priority=100, nodeSelector={ZONE: "a"}, affinity=repelling("web", ZONE)))
+    lab.wait(5 * SECOND)
+    assert (lab.targets("a"), lab.targets("b"), lab.verdict("db")) == ([1], [1, 2], "waiting_for_node")
 
 
 @pytest.mark.parametrize(

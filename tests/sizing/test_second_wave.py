@@ -137,3 +137,16 @@ def test_the_wait_is_no_longer_when_the_api_servers_clock_is_ahead():
     lab.result("b")
     lab.wait(2 * MINUTE)
     assert lab.targets("b") == [2, 4]
+
+
+def test_another_pools_min_does_not_get_the_room_of_those_that_wait():
+    pools = POOLS | {"c": live(zones=["c"], priority=-1, min=2)}
+    assert added(snapshot(PINNED + FREE, pools=pools, policy={"max_nodes_total": 8}).plan()) == {"a": 4, "b": 2}
+
+
+def test_a_dry_run_advises_each_wave_once():
+    lab = Lab(*PINNED, *FREE, pools={name: pool | {"actuator": None} for name, pool in POOLS.items()})
+    for index in range(15):
+        lab.put(pod(f"huge-{index}", "100"))
+        lab.wait(10 * SECOND)
+    assert lab.targets("b") == [2, 4]

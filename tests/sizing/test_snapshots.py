@@ -218,6 +218,12 @@ CASES = {
         {"other": 3},
         {"needs_node": 6},
     ),
+    "plain pods use the spare room of device nodes, whatever the pools' priorities": (
+        [*pods("train", 2, cpu="500m", requests={GPU: "1"}), *pods("web", 2)],
+        {"gpu": GPU_POOL | {"priority": 5}, "plain": POOL},
+        {"gpu": 2},
+        {"needs_node": 4},
+    ),
     "followers that are spread over hostnames share nodes with pods placed before them": (
         [
             pod("db", "500m"),
