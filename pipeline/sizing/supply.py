@@ -139,6 +139,7 @@ class Supply:
             return booting[:1]
         sizes, route = dict(stock.zone_sizes), []
         for _ in range(self.unregistered(stock, reach) if useful else 0):
+            # A tie goes against the pod, unless an earlier round has allowed for it.
             zone = (max if wins_ties else min)(stock.next_zones(sizes), key=useful.__contains__)
             route.append(zone)
             sizes[zone] += 1

@@ -36,7 +36,6 @@ def test_half_of_the_nodes_in_doubt_wait_and_the_decision_says_why():
 GANG = [workload("train", 4, "3", "Ready", True)]
 GANG += pods("free", 4, metadata={"annotations": {"kueue.x-k8s.io/workload": "train"}})
 WITH_GPU = {"allocatable": TEMPLATE["allocatable"] | {GPU: "1"}}
-FOLLOWER = pod("follower", "100m", affinity=repelling("free", ZONE, "podAffinity"))
 LATECOMERS = pods("late", 2, nodeSelector={"pool": "b"}, priority=-1)
 BOUGHT_AT_ONCE = {
     "pods that have waited long": (pods("free", 4, created=START - 2 * MINUTE), {}, {}, {}),
@@ -47,8 +46,6 @@ BOUGHT_AT_ONCE = {
     "the other pool is a dry run": (FREE, {"actuator": None}, {}, {}),
     "their pool must have the nodes anyway": (FREE, {}, {"min": 4}, {}),
     "they do not fit the other pool": (pods("free", 4, nodeSelector={"pool": "b"}), {}, {}, {}),
-    "another pod must join one of them": ([*FREE, FOLLOWER], {}, {}, {}),
-    "a limit stops other pods, which could take their room": ([*FREE, *LATECOMERS], {}, {}, {"max_nodes_total": 8}),
     "they are a gang": (GANG, {"max": 4}, {}, {}),
 }
 
@@ -57,7 +54,18 @@ BOUGHT_AT_ONCE = {
 def test_nothing_waits_if(free, a, b, policy):
     older = pods("pinned", 4, nodeSelector={"pool": "a"}, priority=1)
     plan = snapshot(older + free, pools={"a": POOLS["a"] | a, "b": POOLS["b"] | b}, policy=policy).plan()
-    assert added(plan) == {"a": 4, "b": 4}
+    assert (added(plan), verdict_counts(plan)) == ({"a": 4, "b": 4}, {"needs_node": 8})
+
+
+def test_nothing_waits_if_another_pod_must_join_one_of_them():
+    follower = pod("follower", "100m", affinity=repelling("free", ZONE, "podAffinity"))
+    plan = snapshot([*PINNED, *FREE, follower], pools=POOLS).plan()
+    assert (added(plan), verdict_counts(plan)) == ({"a": 4, "b": 4}, {"needs_node": 9})
+
+
+def test_nothing_waits_if_a_limit_stops_other_pods_that_could_take_their_room():
+    plan = snapshot(PINNED + FREE + LATECOMERS, pools=POOLS, policy={"max_nodes_total": 8}).plan()
+    assert (added(plan), verdict_counts(plan)) == ({"a": 4, "b": 4}, {"needs_node": 8, "limited": 2})
 
 
 def test_pods_that_wait_do_not_overflow_into_a_counting_pool():
