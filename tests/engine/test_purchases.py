@@ -207,3 +207,13 @@ def test_no_more_is_bought_while_the_scheduler_fills_the_nodes_that_have_just_co
     assert (lab.code("web-3"), lab.targets()) == ("nodes_filling", [2])
     lab.wait(11_000)
     assert lab.targets() == [2, 3]
+
+
+@pytest.mark.parametrize(("apart", "code"), [(MINUTE, "outage"), (40 * MINUTE, "new_node")])
+def test_only_nodes_that_die_together_are_an_outage(apart, code):
+    lab = Lab(*(node(f"n{index}") for index in range(4)), pools={"general": live(scale_in=False)})
+    for index in range(4):
+        lab.put(node(f"n{index}", ready="Unknown"))
+        lab.wait(apart)
+    lab.put(pod("web-0"))
+    assert lab.code("web-0") == code

@@ -1,5 +1,6 @@
 """A cluster's nodes, sorted into pools and states. It is reused until a node, a daemon or a timer changes."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from pipeline.model.config import LoggedConfig
 from pipeline.model.names import HOSTNAME, NODE_NAME
 from pipeline.model.objects import NodeRule, Rules
 from pipeline.model.tables import Tables
+from pipeline.model.times import HOUR
 from pipeline.sizing.cluster.history import Clock, History
 from pipeline.sizing.cluster.pool_builder import PoolBuilder
 from pipeline.sizing.cluster.pools import Pool
@@ -19,6 +21,12 @@ Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
 
 _MAX_CACHED_MASKS = 4096
+# Nodes that died hours apart are no outage, which would never end if they must stay for their volumes.
+_ONE_OUTAGE = HOUR
+
+
+def _most_within(times: list[int], span: int) -> int:
+    return max((bisect_right(times, time + span) - index for index, time in enumerate(times)), default=0)
 
 
 class Inventory:
@@ -39,10 +47,10 @@ class Inventory:
         )
         self.expires = clock.wake
         self.upcoming_rows = [row for row, host in enumerate(self.hosts) if host.state == "upcoming"]
+        self.down_hosts = [host for host in self.hosts if host.state == "down"]
         # A node that never worked is a failed purchase, and says nothing about an outage.
-        self.down_hosts = down = [host for host in self.hosts if host.state == "down"]
-        self.stillborn = sum(bool(host.fault) or not history.nodes[host.name].was_ready for host in down)
-        self.down = len(down) - self.stillborn
+        failed = (history.nodes[host.name] for host in self.down_hosts if not host.fault)
+        self.down_together = _most_within(sorted(past.changed for past in failed if past.was_ready), _ONE_OUTAGE)
         self.ready = np.array([host.state == "ready" and host.offers_room for host in self.hosts], dtype=np.bool_)
         self._allocatable: dict[str, Numbers] = {}
         self._classes: dict[tuple[str, ...], tuple[Numbers, list[Host]]] = {}

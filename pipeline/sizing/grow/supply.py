@@ -77,9 +77,10 @@ class Supply:
         self._sim, self._policy = sim, policy
         inventory = sim.inventory
         self.outage = None
-        nodes = len(inventory.hosts) - inventory.stillborn
-        if inventory.down > policy.outage_nodes and inventory.down * 100 > policy.outage_percent * nodes:
-            self.outage = Limit("outage", f"{inventory.down} of {nodes} nodes are down, so every pool keeps its size")
+        down = inventory.down_together
+        nodes = len(inventory.hosts) - len(inventory.down_hosts) + down
+        if down > policy.outage_nodes and down * 100 > policy.outage_percent * nodes:
+            self.outage = Limit("outage", f"{down} of {nodes} nodes are down, so every pool keeps its size")
         self.stocks: dict[str, Stock] = {}
         for name, pool in inventory.pools.items():
             past = history.pool(name)
