@@ -138,7 +138,9 @@ class Checks:
         if defect in ("cordoned", "drained young"):
             return bool(node["spec"].get("unschedulable"))
         if defect in ("unlabelled", "half labelled"):
-            return not app.selector.keys() <= node["metadata"]["labels"].keys()
+            # One that has served other pods was of use, though they may have left since.
+            has_served = any(name == machine.name for _, _, name in self._apps.bindings)
+            return not (has_served or app.selector.keys() <= node["metadata"]["labels"].keys())
         is_too_small = defect == "smaller" and app.millicores > 500 * machine.pool.cpu
         return is_too_small or defect in (*NEVER_WORK, "dies young") or (defect == "no device" and app.gpus > 0)
 
