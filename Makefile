@@ -4,7 +4,7 @@ SEED ?= 1
 SEEDS ?= 500
 BIN = .venv/bin
 
-.PHONY: install demo test test-all lint stack judge judge-drains hostile chaos churn bench lock
+.PHONY: install demo test test-all lint stack judge judge-drains hostile kueue chaos churn bench lock
 
 install: .venv/installed
 	@$(BIN)/python -m compileall -q pipeline agents
@@ -51,6 +51,9 @@ judge-drains: install .venv/dev
 
 hostile: install .venv/dev
 	$(BIN)/python -m tests.hostile $(SEED) $(SEEDS)
+
+kueue: install .venv/dev
+	$(BIN)/python -m tests.kueue $(SEED) 200
 
 chaos: install .venv/dev
 	$(BIN)/python -m tests.chaos faults $(SEED) 200

@@ -22,13 +22,18 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.pool }} in {{ $labels.cluster }} is held by {{ $labels.code }}"}
+      - alert: FleetscaleGangsHeld
+        expr: max by (cluster, code) (fleetscale_gangs_held) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Jobs in {{ $labels.cluster }} get no nodes because of {{ $labels.code }}"}
       - alert: FleetscaleActuatorMissing
         expr: max by (cluster) (fleetscale_cluster_problem{code="actuator_missing"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "Nothing applies the decisions for {{ $labels.cluster }}"}
       - alert: FleetscaleClusterProblem
-        expr: max by (cluster, code) (fleetscale_cluster_problem{code!="actuator_missing"}) == 1
+        expr: max by (cluster, code) (fleetscale_cluster_problem{code!~"actuator_missing|gangs_held"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.cluster }} has the problem {{ $labels.code }}"}

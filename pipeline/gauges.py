@@ -11,7 +11,17 @@ from pipeline.engine.problems import problems_of
 from pipeline.engine.shard import Shard
 from pipeline.model.times import SECOND
 from pipeline.sizing.consolidate.worth import possible_savings
-from pipeline.telemetry import DRAIN_NODES, LAST_RECORD, PENDING, PENDING_CLASS, POOL_HELD, POOL_NODES, PROBLEM, SAVING
+from pipeline.telemetry import (
+    DRAIN_NODES,
+    GANGS_HELD,
+    LAST_RECORD,
+    PENDING,
+    PENDING_CLASS,
+    POOL_HELD,
+    POOL_NODES,
+    PROBLEM,
+    SAVING,
+)
 
 Values = dict[tuple[Gauge, tuple[str, ...]], float]
 
@@ -55,6 +65,8 @@ class Gauges:
                 values[POOL_NODES, (name, pool, measure)] = nodes
             for limit in plan.held:
                 values[POOL_HELD, (name, pool, limit.code)] = 1
+        for held in cluster.memory.held_gangs.values():
+            values[GANGS_HELD, (name, held.code)] += 1
         state = cluster.memory.history.consolidation
         for pool, worth in possible_savings(step.plan.simulation.inventory, state).items():
             values[SAVING, (name, pool, "nodes")] = worth.nodes

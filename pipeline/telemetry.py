@@ -28,6 +28,7 @@ PENDING_CLASS = Gauge(
     "fleetscale_pending_pods_by_class", "Refused pods by scheduler message class", ["cluster", "class"]
 )
 POOL_NODES = Gauge("fleetscale_pool_nodes", "A pool's current, wanted and target size", ["cluster", "pool", "measure"])
+GANGS_HELD = Gauge("fleetscale_gangs_held", "Gangs that cannot get nodes, by cause", ["cluster", "code"])
 POOL_HELD = Gauge("fleetscale_pool_held", "1 while a limit or guard holds a pool", ["cluster", "pool", "code"])
 SAVING = Gauge(
     "fleetscale_possible_saving", "Nodes, CPUs and hourly price that could go", ["cluster", "pool", "measure"]

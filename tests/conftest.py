@@ -76,7 +76,7 @@ def fleetscale(*arguments, stdin=None, env=None, status=0):
         timeout=300,
     )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
-    assert done.returncode == status, done.stderr + done.stdout[-2000:]
+    assert status in (None, done.returncode), done.stderr + done.stdout[-2000:]
     assert "Traceback" not in done.stderr
     return done
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from pipeline.actuate import kueue, machine_pool
+from pipeline.actuate import kueue, machine_pool, provisioning
 from pipeline.actuate.asg import AsgProvider
 from pipeline.actuate.drain_worker import DrainWorker
 from pipeline.actuate.pool_worker import PoolWorker, Setup
@@ -17,7 +17,7 @@ from pipeline.actuate.webhook import WebhookProvider
 from pipeline.actuate.worker import OrderWorker
 from pipeline.model.base import Fault
 from pipeline.model.config import Actuator, AsgActuator, ClusterConfig, LoggedConfig, WebhookActuator
-from pipeline.model.events import Admission, Order
+from pipeline.model.events import Admission, GangNews, Order
 from pipeline.model.pauses import Pauses
 from pipeline.model.times import SECOND
 from pipeline.model.wire import PRESENCE_EVERY
@@ -39,7 +39,7 @@ def make_provider(config: Actuator, cluster: str, pool: str, api: Api, kubeconfi
     )
 
 
-class ClusterActuator(OrderWorker[Admission]):
+class ClusterActuator(OrderWorker[Admission | GangNews]):
     def __init__(
         self,
         name: str,
@@ -91,7 +91,7 @@ class ClusterActuator(OrderWorker[Admission]):
 
     def _say_present(self) -> None:
         config = self._config()
-        is_needed = config.policy.admission_checks or any(pool.actuator for pool in config.pools.values())
+        is_needed = config.policy.answers_gangs or any(pool.actuator for pool in config.pools.values())
         if is_needed and now_ms() >= self._next_announcement:
             self._announce(self._name, self.api.cluster_uid())
             self._next_announcement = now_ms() + PRESENCE_EVERY
@@ -99,7 +99,7 @@ class ClusterActuator(OrderWorker[Admission]):
     def take(self, event: Order, answered: bool = False) -> None:
         if event["cluster_uid"] is None:
             return  # from a recording
-        if event["kind"] == "admission":
+        if event["kind"] == "admission" or event["kind"] == "gang":
             self.offer(f"{event['subject']} {event['check']}", event, answered)
         elif event["kind"] == "drain":
             self._drains.offer(event["action"], event, answered)
@@ -131,17 +131,24 @@ class ClusterActuator(OrderWorker[Admission]):
             self._providers[pool] = (wanted, make_provider(wanted, self._name, pool, self.api, self._kubeconfig))
         return Setup(self._providers[pool][1], LoggedConfig.model_validate(config.logged()))
 
-    def apply(self, order: Admission) -> None:
+    def apply(self, order: Admission | GangNews) -> None:
+        policy = self._config().policy
         try:
-            if order["check"] not in self._config().policy.admission_checks:
+            if order["kind"] == "gang" and order["check"] is None:
+                provisioning.answer_request(self.api, order, policy.provisioning_classes)
+                done = f"the request is {order['state'].replace('_', ' ')}"
+            elif order["state"] == "evict" and policy.provisioning_classes:
+                kueue.evict_for_backoff(self.api, kueue.Answer.of(order))
+                done = "evicted"
+            elif order["state"] != "evict" and order["check"] in policy.admission_checks:
+                kueue.answer_check(self.api, answer := kueue.Answer.of(order))
+                done = f"check {answer.check} is {answer.state}"
+            else:
                 raise Refused("the check is not among the actuator's admission_checks")
-            kueue.answer_check(self.api, kueue.Answer.of(order))
         except Refused as refusal:
             self.results.tell(order, "skipped", "stale_answer", str(refusal))
         else:
-            self.results.tell(
-                order, "applied", "answered", f"check {order['check']} is {order['state']}: {order['reason']}"
-            )
+            self.results.tell(order, "applied", "answered", f"{done}: {order['reason']}")
 
     def tend(self) -> None:
         if now_ms() < self._next_sweep:

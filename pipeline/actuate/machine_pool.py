@@ -19,7 +19,7 @@ from pipeline.actuate.machines import (
 from pipeline.actuate.provider import Flaw, ListNodes, PoolState, Refused
 from pipeline.actuate.scale import ScaleProvider, retry_conflicts, size_bound
 from pipeline.model.base import Json
-from pipeline.model.slim_objects import time_of
+from pipeline.model.slim_shape import time_of
 from pipeline.model.times import SECOND
 from pipeline.telemetry import now_ms
 from pipeline.watch.api import ApiError

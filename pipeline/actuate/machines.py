@@ -8,7 +8,8 @@ from functools import cached_property
 from pipeline.actuate.provider import provider_id
 from pipeline.actuate.scale import annotations_of, replicas_of
 from pipeline.model.base import Json
-from pipeline.model.slim_objects import condition_of, time_of
+from pipeline.model.slim_objects import condition_of
+from pipeline.model.slim_shape import time_of
 from pipeline.model.times import MINUTE, SECOND
 
 # On the pool: the removals that have lowered it. It is written together with the size, so none counts twice.

@@ -18,8 +18,8 @@ from pipeline.model.config import LoggedConfig
 from pipeline.model.names import REMOVAL
 from pipeline.model.objects import Shape
 from pipeline.model.slim import Slimmer
-from pipeline.model.slim_objects import condition_of, time_of
-from pipeline.model.slim_shape import is_protected, slim_shape
+from pipeline.model.slim_objects import condition_of
+from pipeline.model.slim_shape import is_protected, slim_shape, time_of
 from pipeline.model.tables import Tables
 from pipeline.model.times import MINUTE, SECOND
 from pipeline.sizing.cluster.pools import pool_of

@@ -37,8 +37,8 @@ def _public(reason: str) -> str:
 
 
 def action_of(order: Order | Recovered) -> ActuationAction:
-    if order["kind"] == "admission":
-        return "admission"
+    if order["kind"] == "admission" or order["kind"] == "gang":
+        return order["kind"]
     if order["kind"] == "drain":
         return order["action"]
     return "withdraw" if order["withdraw"] else "scale_down" if order["remove"] else "scale_up"
@@ -63,7 +63,7 @@ class Results:
         evicted: list[str] | None = None,
     ) -> None:
         pool = order["pool"] if order["kind"] == "decision" or order["kind"] == "recovered" else None
-        subject = order["subject"] if order["kind"] == "admission" else pool or "drain"
+        subject = order["subject"] if order["kind"] == "admission" or order["kind"] == "gang" else pool or "drain"
         event: Actuation = {
             "schema": SCHEMA_VERSION,
             "kind": "actuation",

@@ -78,7 +78,7 @@ def replay(
                 rows += 1
             (say if output == "table" else warn)(f"{plural(rows, 'decision')} would have differed. {what_if.LIMIT}")
         else:
-            for event in log.events("decision", "admission"):
+            for event in log.events("decision", "admission", "gang"):
                 emit(event, output, lambda event: say(f"{render.event_line(event)}  [{event['id']}]"))
     for note in log.notes:
         warn(note)

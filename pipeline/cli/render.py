@@ -240,6 +240,8 @@ def event_text(event: Printable) -> str:
         )
     if kind == "admission":
         return f"{event['subject']}: check {event['check']} is {event['state']}: {event['reason']}"
+    if kind == "gang":
+        return f"{event['subject']}: {event['state'].replace('_', ' ')}: {event['reason']}"
     if kind == "drain":
         return f"{event['action']}: {event['reason']}"
     if kind == "config":

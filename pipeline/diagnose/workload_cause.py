@@ -66,6 +66,8 @@ REASON_RULES = {
 }
 _COMPILED = [(code, re.compile(pattern.format(**_PARTS))) for code, pattern in MESSAGE_RULES]
 _POD_SET = re.compile(r"couldn't assign flavors to pod set ")
+_LACKS_NODES = re.compile(r"topology \S{1,260} (?:doesn't allow|allows) to fit|no topology domains")
+_LACKS_QUOTA = re.compile(r"insufficient (?:unused )?quota for \S{1,317} in flavor ([\w.-]{1,253})")
 _PERMANENT = ("exceeds_quota", "no_matching_flavor")
 
 Found = tuple[str, dict[str, str | None]]
@@ -89,6 +91,17 @@ def _read(conditions: Conditions, kind: str) -> Found:
     found = [match for text in _POD_SET.split(conditions.text(kind, "message")) if (match := _match(text))]
     fallback = REASON_RULES.get(conditions.text(kind, "reason"), "unknown")
     return min(found, key=lambda match: match[0] not in _PERMANENT, default=(fallback, {}))
+
+
+def waits_for_topology(conditions: Conditions) -> bool:
+    """Whether some flavor has quota for it, and lacks only nodes."""
+    return conditions.is_false("QuotaReserved") and bool(
+        _LACKS_NODES.search(conditions.text("QuotaReserved", "message"))
+    )
+
+
+def flavors_short_of_quota(conditions: Conditions) -> set[str]:
+    return set(_LACKS_QUOTA.findall(conditions.text("QuotaReserved", "message")))
 
 
 def find_cause(workload: Json, conditions: Conditions, gates: list[Json]) -> Cause:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from pipeline.engine import containment, ledger, node_ledger
-from pipeline.engine.admissions import emit_admissions
 from pipeline.engine.decisions import emit_decisions, reopen_unanswered
 from pipeline.engine.diagnoses import close_all, diagnose_pods, diagnose_workloads
 from pipeline.engine.drains import emit_drains, see_drain_result
+from pipeline.engine.gangs import answer_gangs
 from pipeline.engine.memory import Link, Listing, Memory
 from pipeline.engine.output import Output
 from pipeline.model.base import Json
@@ -259,7 +259,7 @@ class Cluster:
             node_ledger.see_nodes(memory.history, tables, self.config, tables.changed_nodes, clock, watched)
         if node_ledger.see_occupied(memory.history, tables.occupied_nodes):
             self._inventory = None
-        memory.urgent |= tables.newly_refused or bool(tables.changed_workloads and self.config.policy.admission_checks)
+        memory.urgent |= tables.newly_refused or (tables.gangs_changed and self.config.policy.answers_gangs)
         memory.urgent |= memory.history.consolidation.run is not None
         memory.history.consolidation.is_stale = True
         step.workloads = tables.changed_workloads
@@ -351,7 +351,7 @@ class Cluster:
         forgot = ledger.see_plan(history, plan, self.config, memory.now)
         self._inventory = None if learnt or forgot else inventory
         emit_decisions(memory, self.link, plan, reopened, clock, step.out)
-        emit_admissions(memory, self.link, plan, policy, clock, step.out)
+        answer_gangs(memory, self.link, plan, self.config, clock, step.out)
         # After a purchase, the next round finds the pods waiting for it, and starts its timeout.
         bought = not self.link.recording and any(p.new and p.pool.live for p in plan.pools.values())
         memory.changed, memory.urgent = (

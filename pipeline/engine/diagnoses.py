@@ -112,7 +112,10 @@ def _tell_workload(memory: Memory, out: Output, workload: Json, summary: Json, l
     # A Workload that was admitted before starts a new wait when it is evicted.
     since = (last.since or out.ts if last else workload["created"] or out.ts) if cause else None
     owner_name = owner and f"{owner['kind'].lower()}/{key.partition('/')[0]}/{owner['name']}"
-    told = memory.workloads[key] = Told(workload["uid"], digest(summary), since, owner_name, cause and cause["code"])
+    code = cause and cause["code"]
+    if code == "not_evaluated" and last and last.since is not None:
+        code = last.code  # Between its last check and its admission, Kueue gives no cause.
+    told = memory.workloads[key] = Told(workload["uid"], digest(summary), since, owner_name, code)
     if not cause and last and last.since is not None:
         event = _diagnosis(out, "workload", key, last, summary["phase"])
     else:

@@ -111,7 +111,7 @@ def see_plan(history: History, plan: Plan, config: LoggedConfig, now: int) -> bo
     """Returns whether that changes what the next inventory would show."""
     notes = plan.notes
     history.empty_since, history.stuck_since, history.seats = notes.empty_since, notes.stuck_since, notes.seats
-    history.unseated, history.put_off = notes.unseated, notes.put_off
+    history.unseated, history.put_off, history.freeing_since = notes.unseated, notes.put_off, notes.freeing_since
     # Otherwise the groups at the front would use up every round's budget.
     if history.fruitless and now >= (history.fruitless_until or 0):
         history.fruitless = []

@@ -30,12 +30,20 @@ class Told:
 
 @dataclass
 class Answer:
-    """Our admission checks on one Workload's present reservation."""
+    """What a check or a request was last told."""
 
     reservation: str
     since: int
     state: str = "Pending"
     at: int = 0
+
+
+@dataclass
+class Held:
+    """A gang that cannot get its nodes."""
+
+    code: str
+    reason: str
 
 
 @dataclass
@@ -46,6 +54,7 @@ class Memory:
     pods: dict[str, Told] = field(default_factory=dict)
     workloads: dict[str, Told] = field(default_factory=dict)
     answers: dict[str, Answer] = field(default_factory=dict)
+    held_gangs: dict[str, Held] = field(default_factory=dict)  # by subject
     results: list[str] = field(default_factory=list)  # the latest actuations' ids, to drop repeats
     actuator_seen: int | None = None  # None while it is not known that the actuator reports its presence
     failure: str = ""  # why rounds raise, where no one object is the cause

@@ -22,7 +22,7 @@ def _missing_actuator(cluster: Cluster) -> str | None:
     if silent := sorted(name for name, pool in memory.history.pools.items() if pool.is_unanswered(memory.now)):
         return f"no actuator answers the decisions for {some(silent)}"
     if memory.actuator_seen is not None and memory.now - memory.actuator_seen > _MISSED_PRESENCE:
-        is_needed = any(pool.live for pool in cluster.config.pools.values()) or cluster.config.policy.admission_checks
+        is_needed = any(pool.live for pool in cluster.config.pools.values()) or cluster.config.policy.answers_gangs
         return (
             f"no actuator has reported for {format_duration(memory.now - memory.actuator_seen)}" if is_needed else None
         )
@@ -40,6 +40,11 @@ def set_aside(cluster: Cluster) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
+def _listed(causes: dict[str, str]) -> str:
+    named = [f"{name} ({cause})" for name, cause in list(causes.items())[:_MOST_NAMED]]
+    return "; ".join(named) + f" and {len(causes) - len(named)} more" * (len(causes) > len(named))
+
+
 def problems_of(cluster: Cluster) -> list[Problem]:
     memory, link, found = cluster.memory, cluster.link, []
     if memory.failure:
@@ -51,9 +56,7 @@ def problems_of(cluster: Cluster) -> list[Problem]:
     if cluster.can_decide and link.down:
         found.append(Problem("kind_unwatched", f"cannot watch {', '.join(link.down)}; decisions that need them wait"))
     if objects := set_aside(cluster):
-        named = [f"{name} ({cause})" for name, cause in list(objects.items())[:_MOST_NAMED]]
-        more = f" and {len(objects) - len(named)} more" * (len(objects) > len(named))
-        found.append(
-            Problem("objects_set_aside", f"{plural(len(objects), 'object')} set aside: {'; '.join(named)}{more}")
-        )
+        found.append(Problem("objects_set_aside", f"{plural(len(objects), 'object')} set aside: {_listed(objects)}"))
+    if gangs := {subject: held.reason for subject, held in memory.held_gangs.items()}:
+        found.append(Problem("gangs_held", f"{plural(len(gangs), 'gang')} cannot get nodes: {_listed(gangs)}"))
     return found

@@ -17,12 +17,14 @@ from pipeline.sizing.report.pool_plan import verdict_runs
 from pipeline.sizing.report.wording import missing_label
 from pipeline.sizing.simulate.simulation import Simulation
 
-_HELP = {
+POD_HELP = {
     "scheduling_gates": "no node helps: whoever set the gate must remove it",
     "queue_quota": "no node helps: raise the queue's quota, or wait",
     "not_tried": "check that its schedulerName is running",
     "expendable": "raise its priority, or lower expendable_cutoff",
     "nominated": "nothing: it starts when the preempted pods have ended",
+    "room_being_freed": "nothing: it starts when the pods that are ending are gone",
+    "workload_stopped": "nothing: Kueue deletes it",
     "room_exists": "nothing: the scheduler will retry it",
     "room_after_scale_up": "nothing more: it follows the pods that are getting nodes",
     "node_upcoming": "nothing: a node is on its way",
@@ -99,7 +101,7 @@ def _help(plan: Plan, group: Group, verdict: Verdict) -> str:
     if verdict.code == "no_pool_fits":
         label = missing_label(group.rule, list(plan.simulation.inventory.pools.values()))
         return label or "no node helps: change what it asks for, or add a pool that offers it"
-    return _HELP.get(verdict.code) or ("no node helps: " if verdict.name == "unfixable" else "") + verdict.reason
+    return POD_HELP.get(verdict.code) or ("no node helps: " if verdict.name == "unfixable" else "") + verdict.reason
 
 
 def pod_items(plan: Plan) -> Iterator[tuple[Item, Group, Verdict]]:
@@ -114,7 +116,7 @@ def pod_items(plan: Plan) -> Iterator[tuple[Item, Group, Verdict]]:
                 key = (owner, verdict.code, verdict.pool, group.shape.requests)
                 if key not in items:
                     items[key] = item = Item(owner, verdict.name, verdict.code, "", "", 0, own[0].created, verdict.pool)
-                    item.also_known_as = [f"workload/{group.gang.key}"] if group.gang else []
+                    item.also_known_as = [group.gang.subject] if group.gang else []
                     yield item, group, verdict
                 items[key].count += len(own)
                 items[key].since = min(items[key].since, own[0].created)

@@ -11,10 +11,11 @@ from pipeline.explain.items import Item
 from pipeline.explain.pods import add_cause, pod_items
 from pipeline.explain.savings import node_items
 from pipeline.explain.startup import StartupTrouble
-from pipeline.explain.workloads import workload_items
+from pipeline.explain.workloads import request_items, workload_items
 from pipeline.model.base import InputError, Json
 from pipeline.model.times import SECOND, format_time
 from pipeline.sizing import Plan
+from pipeline.sizing.report.standing import Standing, standing_of
 
 MOST_ITEMS = 200
 # Checking every node for a group is the costly part, so only the first groups get it.
@@ -24,6 +25,7 @@ _SHORT_KINDS = {
     "po": "pod",
     "no": "node",
     "wl": "workload",
+    "provreq": "provisioningrequest",
     "deploy": "deployment",
     "sts": "statefulset",
     "rs": "replicaset",
@@ -49,6 +51,10 @@ class Subject(NamedTuple):
         )
 
 
+def _standings(cluster: Cluster, plan: Plan) -> dict[str, Standing]:
+    return {gang.subject: standing_of(plan, gang, cluster.memory.history) for gang in plan.gangs if gang.is_asking}
+
+
 def plan_document(cluster: Cluster, plan: Plan) -> Json:
     pods = [
         {"pod": pod.key, "verdict": verdict.name, "pool": verdict.pool, "code": verdict.code, "reason": verdict.reason}
@@ -60,8 +66,13 @@ def plan_document(cluster: Cluster, plan: Plan) -> Json:
         "now": format_time(cluster.link.ts),
         "pools": [pool.entry() | {"groups": pool.group_entries()} for pool in plan.pools.values()],
         "pods": sorted(pods, key=lambda pod: pod["pod"] or ""),
-        "notes": [f"workload {gang.key} adds nothing: {gang.problem}" for gang in plan.gangs if gang.problem]
-        + [problem.reason for problem in problems_of(cluster)],
+        "notes": [f"{gang.name} adds nothing: {gang.problem}" for gang in plan.gangs if gang.problem]
+        + [
+            f"{subject} gets no nodes: {own.reason}"
+            for subject, own in _standings(cluster, plan).items()
+            if own.is_held
+        ]
+        + [problem.reason for problem in problems_of(cluster) if problem.code != "gangs_held"],
     }
 
 
@@ -74,9 +85,8 @@ def _exists(cluster: Cluster, subject: Subject) -> bool:
     return Item("//", "", "", "", "", also_known_as=list(names)).is_about(*subject)
 
 
-def _pod_items(cluster: Cluster, subject: Subject) -> list[Item]:
+def _pod_items(cluster: Cluster, plan: Plan, subject: Subject) -> list[Item]:
     """Largest first. Only those that will be shown get their cause."""
-    plan = cluster.plan()
     plan.simulation.undo_to(0)
     pods = [entry for entry in list(pod_items(plan)) if entry[0].is_about(*subject)]
     pods.sort(key=lambda entry: (-entry[0].count, entry[0].since, entry[0].subject))
@@ -94,9 +104,11 @@ def _items(cluster: Cluster, subject: Subject, startup: StartupTrouble | None) -
     """Those of pods, and the others."""
     if subject.kind == "node":
         return [], [] if cluster.memory.failure else node_items(cluster, subject.name or "")
-    pods = [] if cluster.memory.failure else _pod_items(cluster, subject)
+    plan = None if cluster.memory.failure else cluster.plan()
+    standings = _standings(cluster, plan) if plan else {}
+    pods = _pod_items(cluster, plan, subject) if plan else []
     daemons = () if cluster.memory.failure else daemon_items(cluster.tables, cluster.inventory())
-    others = [*daemons, *workload_items(cluster.tables)]
+    others = [*daemons, *workload_items(cluster.tables, standings), *request_items(standings)]
     others += startup.items({item.subject for item in others}) if startup else []
     return pods, [item for item in others if item.is_about(*subject)]
 

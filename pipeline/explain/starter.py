@@ -8,9 +8,11 @@ import yaml
 
 from pipeline.engine.cluster import Cluster
 from pipeline.explain.guess import guess_pool_label, with_pool_label
+from pipeline.explain.queue_setup import answerable, mismatches
 from pipeline.inputs.node_groups import NodeGroup, node_group_in
 from pipeline.inputs.objects import Entry
 from pipeline.model.base import InputError, Json, plural, some
+from pipeline.model.config import Policy
 from pipeline.model.quantity import format_amount
 from pipeline.sizing.cluster.disks import is_disk
 from pipeline.sizing.cluster.pools import Pool, owner_labels, pool_of
@@ -92,10 +94,14 @@ class Starter:
                     "resizes one group; before going live, give each a pool label of its own"
                 )
             self._add_group(cluster, pools, reduce(NodeGroup.joined_with, own))
-        entry = {"context": context, "pool_label": label, "pools": pools}
+        policy = answerable(cluster.tables)
+        for mismatch in mismatches(cluster.tables, cluster.inventory(), Policy.model_validate(policy)):
+            self._warn(f"{cluster.name}: {mismatch.text}; {mismatch.fix}")
+        entry = {"context": context, "pool_label": label, "policy": policy, "pools": pools}
         self._clusters[cluster.name] = {key: value for key, value in entry.items() if value}
 
     def text(self, top_level: bool) -> str:
         one = top_level and len(self._clusters) == 1
         body = next(iter(self._clusters.values())) if one else {"clusters": self._clusters}
-        return _HEADER + yaml.safe_dump({"policy": {"consolidate": True}} | body, sort_keys=False)
+        policy = {"consolidate": True} | body.get("policy", {})
+        return _HEADER + yaml.safe_dump({"policy": None} | body | {"policy": policy}, sort_keys=False)

@@ -4,8 +4,8 @@ from pipeline.explain.items import Item
 from pipeline.model.base import Json
 from pipeline.model.requests import container_statuses
 from pipeline.model.slim import key_of
-from pipeline.model.slim_objects import condition_of, time_of
-from pipeline.model.slim_shape import controller_of
+from pipeline.model.slim_objects import condition_of
+from pipeline.model.slim_shape import controller_of, time_of
 
 _HELP = {
     "ErrImagePull": "no node helps: fix the image name or the pull secret",

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
-from pipeline.diagnose.workload_fields import entries
+from pipeline.diagnose.workload_fields import entries, string
 from pipeline.diagnose.workloads import summarise_workload
 from pipeline.explain.items import Item
+from pipeline.explain.pods import POD_HELP
+from pipeline.explain.quota_holders import Holders, job_of
 from pipeline.model.base import Json, some
+from pipeline.model.queues import local_queue
 from pipeline.model.tables import Tables
+from pipeline.sizing.report.standing import Standing
 
 _HELP = {
     "waiting_for_quota": "no node helps: quota is {short} short",
@@ -25,6 +29,20 @@ _HELP = {
     "pods_not_ready": "find why admitted pods do not become ready",
     "not_evaluated": "check that Kueue is running",
 }
+_GANG_HELP = {
+    "capacity_ready": "nothing: it is about to be admitted",
+    "nodes_booting": "nothing: its nodes are on their way",
+    "taking_turns": "nothing: it starts after a gang with larger pods",
+    "paused": "run fleetscale resume",
+    "actuator_missing": "start the cluster's actuator, or read its log",
+    "no_pool_fits": "no node helps: change what it asks for, or add a pool that offers it",
+    "no_domain": "relax its topology request, or add a pool whose nodes are all in one such domain",
+    "no_room": "wait for room, or use the class best-effort-atomic-scale-up",
+    "other_check": "the controller of that admission check must answer Ready",
+    "other_flavor": "nothing: it is tried if the preferred flavor has no nodes",
+    "provision_timeout": "check the pool's provider",
+    "template_missing": "create the PodTemplate",
+}
 
 
 def _summaries(tables: Tables) -> list[tuple[Json, Json]]:
@@ -34,73 +52,63 @@ def _summaries(tables: Tables) -> list[tuple[Json, Json]]:
     return [(workload, summary) for workload, summary in found if summary]
 
 
-def _subject(workload: Json) -> str:
-    owner, namespace = workload["owner"], workload["key"].partition("/")[0]
-    return f"{owner['kind'].lower()}/{namespace}/{owner['name']}" if owner else f"workload/{workload['key']}"
+def _check_message(workload: Json, check: str | None) -> str:
+    checks = entries(workload["object"], "status", "admissionChecks")
+    return next((string(own, "message") or "" for own in checks if own["name"] == check), "")
 
 
-def _local_queue(workload: Json) -> str:
-    return f"{workload['key'].partition('/')[0]}/{workload['object']['spec'].get('queueName', '')}"
+def _follow(item: Item, standing: Standing) -> None:
+    """Puts what fleetscale knows of a gang's nodes in place of what Kueue says."""
+    if standing.state == "unserved" or standing.code == "parked":
+        item.details.append(standing.reason)
+    else:
+        item.cause, item.pool = standing.reason, standing.pool
+        item.help = _GANG_HELP.get(standing.code) or POD_HELP.get(standing.code) or standing.reason
 
 
-class _Holders:
-    """A waiting Workload names only its LocalQueue; admitted ones show which ClusterQueue is behind that."""
-
-    def __init__(self, summaries: list[tuple[Json, Json]]) -> None:
-        self._cluster_queue: dict[str, str] = {}
-        self._holding: dict[tuple[str | None, str, str], list[str]] = {}
-        for workload, summary in summaries:
-            admission = workload["object"]["status"].get("admission") or {}
-            if queue := admission.get("clusterQueue"):
-                self._cluster_queue[_local_queue(workload)] = queue
-            for assignment in entries(admission, "podSetAssignments") if summary["phase"] != "finished" else ():
-                for resource, flavor in (assignment.get("flavors") or {}).items():
-                    holder = f"{_subject(workload)} ({(assignment.get('resourceUsage') or {}).get(resource, '?')})"
-                    for scope in {queue, None}:
-                        self._holding.setdefault((scope, flavor, resource), []).append(holder)
-
-    def of(self, workload: Json, cause: Json) -> list[str]:
-        queue = self._cluster_queue.get(_local_queue(workload))
-        return self._holding.get((queue, cause["flavor"], cause["resource"])) or self._holding.get(
-            (None, cause["flavor"], cause["resource"]), []
-        )
-
-
-def workload_items(tables: Tables) -> Iterator[Item]:
+def workload_items(tables: Tables, standings: dict[str, Standing]) -> Iterator[Item]:
+    """`standings` are by subject."""
     summaries = _summaries(tables)
-    holders = _Holders(summaries)
+    holders = Holders(tables, [workload for workload, summary in summaries if summary["phase"] != "finished"])
     for workload, summary in summaries:
         if not (cause := summary["cause"]):
             continue
         short = " ".join(filter(None, (cause["amount"] or "some", cause["resource"])))
-        text = cause["reason"]
-        if cause["code"] == "waiting_for_quota" and cause["amount"]:
-            text = f"queue {cause['queue']} needs {short} more in flavor {cause['flavor']}"
-        if held := holders.of(workload, cause) if cause["code"] == "waiting_for_quota" else None:
-            text += f"; held by {some(held)}"
+        text, held = cause["reason"], []
         advice = _HELP.get(cause["code"], "read the Workload's conditions").format(**cause, short=short)
-        if summary["active"] is False and cause["code"] != "deactivated":
+        if cause["code"] == "waiting_for_quota":
+            if cause["amount"]:
+                text = f"queue {cause['queue']} needs {short} more in flavor {cause['flavor']}"
+            if held := holders.of(workload, cause["flavor"], cause["resource"]):
+                text += f"; held by {some(held)}"
+        elif cause["code"] == "admission_check" and summary["active"] is False:
+            advice = "mend what the admission check names, then set spec.active to true on the Workload"
+        elif cause["code"] == "admission_check" and (message := _check_message(workload, cause["check"])):
+            text = f"admission check {cause['check']} says: {message}"
+        elif summary["active"] is False:
             advice = _HELP["deactivated"]
-        details = [
-            f"workload {workload['key']}: {cause['reason']}",
-            *(f"held by {holder}" for holder in (held or ())[:20]),
-        ]
-        yield Item(
-            _subject(workload),
-            "queued",
-            cause["code"],
-            text,
-            advice,
-            since=workload["created"],
-            details=details,
-            also_known_as=[f"workload/{workload['key']}"],
-        )
+        subject = f"workload/{workload['key']}"
+        details = [f"workload {workload['key']}: {cause['reason']}", *(f"held by {holder}" for holder in held[:20])]
+        item = Item(job_of(workload), "queued", cause["code"], text, advice, since=workload["created"], details=details)
+        item.also_known_as = [subject]
+        if subject in standings:
+            _follow(item, standings[subject])
+        yield item
+
+
+def request_items(standings: dict[str, Standing]) -> Iterator[Item]:
+    """ProvisioningRequests that no Workload made."""
+    for subject, standing in standings.items():
+        if subject.startswith("provisioningrequest/"):
+            item = Item(subject, "queued", standing.code, standing.reason, "ask the autoscaler of that pool")
+            _follow(item, standing)
+            yield item
 
 
 def queue_rows(tables: Tables) -> list[Json]:
     rows: dict[str, Json] = {}
     for workload, summary in _summaries(tables):
-        name = _local_queue(workload)
+        name = local_queue(workload)
         row = rows.setdefault(name, {"queue": name, "admitted": 0, "waiting": 0, "causes": {}})
         row["admitted"] += summary["phase"] == "admitted"
         if cause := summary["cause"]:

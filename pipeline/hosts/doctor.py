@@ -7,12 +7,16 @@ from typing import NamedTuple
 from kafka import KafkaAdminClient
 
 from pipeline.actuate.actuator import make_provider
+from pipeline.actuate.kueue import our_check
+from pipeline.actuate.provider import Refused
 from pipeline.actuate.scale import ScaleProvider
+from pipeline.engine.snapshot import from_snapshot
+from pipeline.explain.queue_setup import mismatches
 from pipeline.hosts.service import Target, find_targets
 from pipeline.inputs.config_file import load_config
 from pipeline.model.base import Fault, plural, some
 from pipeline.model.config import ClusterConfig, LoggedConfig
-from pipeline.model.names import KUEUE_GROUP, is_essential
+from pipeline.model.names import KUEUE_GROUP, OUR_CONTROLLER, REQUEST_GROUP, is_essential
 from pipeline.model.slim import Slimmer
 from pipeline.model.tables import Tables
 from pipeline.sizing.cluster.pools import pool_of
@@ -21,7 +25,7 @@ from pipeline.transport.access import Access
 from pipeline.transport.clients import kafka_errors
 from pipeline.transport.topics import RIGHTS, TOPICS
 from pipeline.watch.api import Api
-from pipeline.watch.kinds import api_version, kueue_paths, watched_paths
+from pipeline.watch.kinds import api_version, watched_paths
 from pipeline.watch.live import listed_objects
 
 _MOST_NAMED = 20
@@ -90,6 +94,10 @@ def _check_watching(target: Target, config: ClusterConfig) -> Iterator[Finding]:
         yield Finding(state, f"{target.name}: cannot list {kind}: {error}", "decisions that need this kind wait for it")
     for subject, cause in sorted(tables.set_aside.items())[:_MOST_NAMED]:
         yield Finding("warn", f"{target.name}: {subject} is set aside: {cause}", "correct or delete it; its node stays")
+    if tables.objects["ResourceFlavor"]:
+        inventory = from_snapshot(target.name, tables.as_changes(), config.logged(), now_ms()).inventory()
+        for mismatch in mismatches(tables, inventory, config.policy):
+            yield Finding("warn", f"{target.name}: {mismatch.text}", mismatch.fix)
     pools = {name: pool_of(node.labels, logged) for name, node in tables.nodes.items()}
     if unpooled := sorted(name for name, pool in pools.items() if not pool):
         yield Finding(
@@ -122,23 +130,26 @@ def _check_acting(target: Target, config: ClusterConfig, kubeconfig: str | None)
     )
     if any(config.pools[name].consolidates(config.policy) for name in live):
         rights += [Right("get", "", "pods"), Right("create", "", "pods/eviction")]
-    if config.policy.admission_checks:
+    if config.policy.answers_gangs:
         rights += [Right("get", KUEUE_GROUP, "workloads"), Right("patch", KUEUE_GROUP, "workloads/status")]
     for check in config.policy.admission_checks:
         rights.append(Right("get", KUEUE_GROUP, "admissionchecks", name=check))
         rights.append(Right("patch", KUEUE_GROUP, "admissionchecks/status", name=check))
+    if config.policy.provisioning_classes:
+        rights += [
+            Right("get", REQUEST_GROUP, "provisioningrequests"),
+            Right("patch", REQUEST_GROUP, "provisioningrequests/status"),
+        ]
     if not rights:
         yield Finding("ok", f"{target.name}: every pool is in dry run")
         return
     yield (finding := _check_rights(target.api, f"{target.name}: the actuator", rights))
     for check in config.policy.admission_checks if finding.state == "ok" else ():
-        collection = kueue_paths(target.api, {"check": "admissionchecks"}).get("check")
-        if not collection or not target.api.find(f"{collection}/{check}"):
-            yield Finding(
-                "FAIL",
-                f"{target.name}: AdmissionCheck {check} does not exist",
-                "create it, with controllerName fleetscale.io/capacity",
-            )
+        try:
+            our_check(target.api, check)
+        except Refused as refusal:
+            fix = f"it needs the controllerName {OUR_CONTROLLER}; or take it out of policy.admission_checks"
+            yield Finding("FAIL", f"{target.name}: {refusal}", fix)
     logged = LoggedConfig.model_validate(config.logged())
     listed = target.api.items("/api/v1/nodes") if live and finding.state == "ok" else []
     nodes = {node["metadata"]["name"]: node for node in listed}

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from pipeline.model.base import Json
+from pipeline.model.names import ATOMIC_SCALE_UP, CHECK_CAPACITY, REQUEST_GROUP
 from pipeline.model.quantity import parse_nanos
 from pipeline.model.times import MINUTE, SECOND, parse_duration
 
@@ -47,6 +48,13 @@ def _checked_share(value: object) -> int | str:
     return int(match[1]) if match[1] else f"{match[2]}%"
 
 
+def _checked_class(name: str) -> str:
+    """The short name will do."""
+    if (full := f"{name.removesuffix(f'.{REQUEST_GROUP}')}.{REQUEST_GROUP}") not in (ATOMIC_SCALE_UP, CHECK_CAPACITY):
+        raise ValueError(f"fleetscale answers the classes {ATOMIC_SCALE_UP} and {CHECK_CAPACITY}, not {name[:80]!r}")
+    return full
+
+
 def percent_of(share: str, whole: int) -> float:
     return float(share.removesuffix("%")) * whole / 100
 
@@ -65,6 +73,7 @@ Duration = Annotated[
 Quantity = Annotated[str, AfterValidator(_checked_quantity)]
 Count = Annotated[int, Field(ge=0, le=MAX_NODES)]
 Name = Annotated[str, Field(min_length=1)]
+RequestClass = Annotated[str, AfterValidator(_checked_class)]
 Url = Annotated[str, AfterValidator(_checked_url)]
 
 
@@ -89,10 +98,15 @@ class Policy(Section):
     second_wave: Duration = 2 * MINUTE
     startup_taints: list[Name] = []
     admission_checks: list[Name] = []
+    provisioning_classes: Annotated[list[RequestClass], _left_out_if([])] = []
     outage_percent: Annotated[int, Field(ge=0, le=100)] = 45
     outage_nodes: Count = 3
     consolidate: Annotated[bool, _left_out_if(False)] = False
     max_draining: Annotated[Share, _left_out_if("10%")] = "10%"
+
+    @property
+    def answers_gangs(self) -> bool:
+        return bool(self.admission_checks or self.provisioning_classes)
 
     def most_draining(self, nodes: int) -> int:
         share = self.max_draining

@@ -12,6 +12,7 @@ MOST_EVENT_BYTES = 256 * 1024
 Time = Annotated[str, "date-time"]
 Action = Literal["scale_up", "scale_down", "hold", "none"]
 CheckState = Literal["Ready", "Retry", "Rejected"]
+GangState = Literal["waiting", "requeue", "evict", "provisioned", "failed", "booking_expired"]
 Ending = Literal["bound", "admitted", "finished", "deleted", "retired"]
 Mode = Literal["live", "dry_run", "paused", "external"]
 VerdictName = Literal[
@@ -141,7 +142,7 @@ class Diagnosis(Envelope):
     workload: dict[str, Any] | None
 
 
-ActuationAction = Literal["scale_up", "scale_down", "withdraw", "admission", "mark", "evict"]
+ActuationAction = Literal["scale_up", "scale_down", "withdraw", "admission", "gang", "mark", "evict"]
 Outcome = Literal["applied", "skipped", "failed"]
 
 
@@ -169,6 +170,19 @@ class Admission(Envelope, OrderFields):
     reserved_at: str | None
     state: CheckState
     retry_after_seconds: int | None
+    code: str
+    reason: str
+
+
+class GangNews(Envelope, OrderFields):
+    """All else that a gang is told: why it waits, that it may queue again, or the answer to its ProvisioningRequest."""
+
+    kind: Literal["gang"]
+    subject: str
+    uid: str
+    check: str | None  # None if the subject is a request
+    reserved_at: str | None
+    state: GangState
     code: str
     reason: str
 
@@ -213,14 +227,15 @@ class Relist(Envelope):
 
 
 # What an actuator acts on, and all that goes to a topic.
-Order = Decision | Admission | Drain
-Event = Decision | Diagnosis | Actuation | Admission | Drain | ConfigChange | Rejected | Relist
+Order = Decision | Admission | GangNews | Drain
+Event = Decision | Diagnosis | Actuation | Admission | GangNews | Drain | ConfigChange | Rejected | Relist
 
 EVENT_TYPES: dict[str, type] = {
     "decision": Decision,
     "diagnosis": Diagnosis,
     "actuation": Actuation,
     "admission": Admission,
+    "gang": GangNews,
     "drain": Drain,
     "config": ConfigChange,
     "rejected": Rejected,
@@ -229,6 +244,7 @@ EVENT_TYPES: dict[str, type] = {
 TOPIC_OF = {
     "decision": "decisions",
     "admission": "decisions",
+    "gang": "decisions",
     "drain": "decisions",
     "config": "decisions",
     "diagnosis": "diagnoses",
@@ -239,7 +255,7 @@ TOPIC_OF = {
 
 
 def is_order(event: Event) -> TypeIs[Order]:
-    return event["kind"] in ("decision", "admission", "drain")
+    return event["kind"] in ("decision", "admission", "gang", "drain")
 
 
 def event_bytes(event: Mapping[str, Any]) -> bytes:

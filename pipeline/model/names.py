@@ -29,19 +29,38 @@ KUEUE_VERSIONS = (f"{KUEUE_GROUP}/v1beta2", f"{KUEUE_GROUP}/v1beta1")
 KUEUE_WORKLOAD = f"{KUEUE_GROUP}/workload"
 KUEUE_POD_SET = f"{KUEUE_GROUP}/podset"
 KUEUE_GATED_BY = f"{KUEUE_GROUP}/admission-gated-by"
+KUEUE_REPLACES = f"{KUEUE_GROUP}/workload-slice-replacement-for"
+KUEUE_SLICE = f"{KUEUE_GROUP}/workload-slice-name"
+KUEUE_ONLY_FLAVOR = f"{KUEUE_GROUP}/workload-allowed-resource-flavors"
+KUEUE_PROVISIONING = f"{KUEUE_GROUP}/provisioning-request"  # the controller of checks that make ProvisioningRequests
+KUEUE_KINDS = (
+    "ResourceFlavor", "Cohort", "ClusterQueue", "LocalQueue", "AdmissionCheck", "ProvisioningRequestConfig", "Workload",
+)  # fmt: skip
+OUR_CONTROLLER = "fleetscale.io/capacity"
+
+REQUEST_GROUP = "autoscaling.x-k8s.io"
+REQUEST_VERSIONS = (f"{REQUEST_GROUP}/v1", f"{REQUEST_GROUP}/v1beta1")
+ATOMIC_SCALE_UP = f"best-effort-atomic-scale-up.{REQUEST_GROUP}"
+CHECK_CAPACITY = f"check-capacity.{REQUEST_GROUP}"
+
+POD_GROUP_VERSIONS = tuple(f"scheduling.k8s.io/{version}" for version in ("v1", "v1beta1", "v1alpha3", "v1alpha2"))
 
 DRA_VERSIONS = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", "resource.k8s.io/v1beta1")
 DRA_KINDS = ("DeviceClass", "ResourceSlice", "ResourceClaim", "ResourceClaimTemplate")
 
 _LESSER_KINDS = (
-    "Namespace", "DaemonSet", "PersistentVolumeClaim", "PersistentVolume", "StorageClass", "Workload", "ResourceFlavor",
-    "CSINode", "PodDisruptionBudget", "ReplicaSet", *DRA_KINDS,
+    "Namespace", "DaemonSet", "PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSINode",
+    "PodDisruptionBudget", "ReplicaSet", "ProvisioningRequest", "PodTemplate", "PodGroup", *KUEUE_KINDS, *DRA_KINDS,
 )  # fmt: skip
 
 
 def names_an_area(key: str) -> bool:
     """Clouds and storage drivers each have a key of their own for the zone and the region."""
     return any(word in key.lower() for word in ("zone", "region", "location"))
+
+
+def is_our_controller(name: str) -> bool:
+    return "fleetscale" in name
 
 
 def is_essential(kind: str) -> bool:

@@ -126,7 +126,7 @@ class Shape:
     """What replicas share, and where the pods that have it run."""
 
     __slots__ = (
-        "amounts", "broken", "busy", "claims", "device_claims", "ended", "id", "labels", "leaving", "moving",
+        "amounts", "broken", "busy", "claims", "device_claims", "ended", "gang", "id", "labels", "leaving", "moving",
         "namespace", "nodes", "owner", "pods", "protected", "requests", "role", "rules", "scheduling_fields", "unready",
         "workload",
     )  # fmt: skip
@@ -138,6 +138,7 @@ class Shape:
         self.owner: Json | None = slim.get("owner")
         self.role: str = slim.get("role", "")
         self.workload: str = slim.get("workload", "")
+        self.gang: str = slim.get("gang", "")
         self.protected: bool = slim.get("protected", False)
         self.claims = tuple(slim.get("claims", ()))
         self.device_claims: tuple[dict[str, str], ...] = tuple(slim.get("device_claims", ()))
@@ -158,7 +159,18 @@ class Shape:
         return not self.role and not self.rules.is_expendable(cutoff)
 
     def slim(self) -> Json:
-        fields = ("labels", "owner", "role", "workload", "protected", "claims", "device_claims", "moving", "broken")
+        fields = (
+            "labels",
+            "owner",
+            "role",
+            "workload",
+            "gang",
+            "protected",
+            "claims",
+            "device_claims",
+            "moving",
+            "broken",
+        )
         return {name: value for name in fields if (value := getattr(self, name))} | {
             "namespace": self.namespace,
             "requests": dict(self.requests),

@@ -51,6 +51,7 @@ class ShapeFields(TypedDict, total=False):
     owner: Owner
     role: Literal["daemon", "mirror"]
     workload: str
+    gang: str
     protected: bool
     claims: Items[str]
     device_claims: Items[Strings]
@@ -63,6 +64,8 @@ class PodSet(TypedDict):
     name: str
     count: int
     shape: ShapeFields | None
+    min_count: NotRequired[int]
+    domain: NotRequired[str]  # a node label of which all its pods must share one value
 
 
 class Keyed(TypedDict):
@@ -121,7 +124,6 @@ class OtherChange(Keyed, total=False):
             "PersistentVolumeClaim",
             "PersistentVolume",
             "StorageClass",
-            "ResourceFlavor",
             "ReplicaSet",
             "PodDisruptionBudget",
         ]
@@ -145,8 +147,45 @@ class OtherChange(Keyed, total=False):
     waits: bool
     static: bool
     driver: str
+
+
+class Quota(TypedDict):
+    flavor: str
+    amounts: Amounts
+
+
+class QueueChange(Keyed, total=False):
+    kind: Required[
+        Literal["ResourceFlavor", "Cohort", "ClusterQueue", "LocalQueue", "AdmissionCheck", "ProvisioningRequestConfig"]
+    ]
     node_selector: Items[Expression]
     tolerations: Items[Strings]
+    topology: str
+    parent: str
+    quotas: Items[Items[Quota]]
+    checks: Items[str]
+    concurrent: bool
+    controller: str
+    config: str
+    request_class: str
+
+
+class TemplateUse(TypedDict):
+    name: str
+    count: int
+
+
+class GangChange(Keyed, total=False):
+    kind: Required[Literal["ProvisioningRequest", "PodTemplate", "PodGroup"]]
+    uid: str
+    created: Time
+    owner: Owner | None
+    request_class: str
+    parameters: Strings
+    templates: Items[TemplateUse]
+    true_since: dict[str, Time]
+    shape: ShapeFields | None
+    min_count: int
 
 
 class DeviceFields(TypedDict, total=False):
@@ -175,7 +214,8 @@ class HardwareChange(Keyed, total=False):
 
 
 Change = Annotated[
-    PodChange | ShapeChange | NodeChange | WorkloadChange | OtherChange | HardwareChange, Field(discriminator="kind")
+    PodChange | ShapeChange | NodeChange | WorkloadChange | QueueChange | GangChange | OtherChange | HardwareChange,
+    Field(discriminator="kind"),
 ]
 
 

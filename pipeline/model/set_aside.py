@@ -13,8 +13,8 @@ import orjson
 from pipeline.model.base import MALFORMED, Json, clip
 from pipeline.model.names import HOSTNAME, POOL_LABELS, ZONE
 from pipeline.model.requests import pod_requests
-from pipeline.model.slim_objects import condition_of, time_of
-from pipeline.model.slim_shape import compact, controller_of, text, text_map
+from pipeline.model.slim_objects import condition_of
+from pipeline.model.slim_shape import compact, controller_of, text, text_map, time_of
 
 # Any two such changes fit one record, even if they do not compress.
 MAX_CHANGE_BYTES = 400_000

@@ -9,12 +9,20 @@ from typing import Any
 import orjson
 
 from pipeline.model.base import MALFORMED, Json, describe_malformed
-from pipeline.model.names import DRA_KINDS, DRA_VERSIONS, KUEUE_VERSIONS
+from pipeline.model.names import (
+    DRA_KINDS,
+    DRA_VERSIONS,
+    KUEUE_KINDS,
+    KUEUE_VERSIONS,
+    POD_GROUP_VERSIONS,
+    REQUEST_VERSIONS,
+)
 from pipeline.model.records import check_change
 from pipeline.model.requests import container_statuses, resize_is_infeasible
 from pipeline.model.set_aside import TooLarge, check_size, shape_stand_in, stand_in
-from pipeline.model.slim_objects import MAX_MESSAGE_CHARS, SLIMMERS, condition_of, time_of
+from pipeline.model.slim_objects import SLIMMERS, condition_of
 from pipeline.model.slim_shape import (
+    MAX_MESSAGE_CHARS,
     SHAPE_ANNOTATIONS,
     claim_names,
     compact,
@@ -23,6 +31,7 @@ from pipeline.model.slim_shape import (
     scratch_space,
     slim_shape,
     text,
+    time_of,
 )
 
 _NAMESPACED = {
@@ -34,6 +43,10 @@ _NAMESPACED = {
     "ResourceClaimTemplate",
     "PodDisruptionBudget",
     "ReplicaSet",
+    "LocalQueue",
+    "ProvisioningRequest",
+    "PodTemplate",
+    "PodGroup",
 }
 _API_VERSIONS = {
     "DaemonSet": ("apps/v1",),
@@ -42,12 +55,13 @@ _API_VERSIONS = {
     "StorageClass": ("storage.k8s.io/v1",),
     "CSINode": ("storage.k8s.io/v1",),
     **dict.fromkeys(DRA_KINDS, DRA_VERSIONS),
-    "Workload": KUEUE_VERSIONS,
-    "ResourceFlavor": KUEUE_VERSIONS,
+    **dict.fromkeys(KUEUE_KINDS, KUEUE_VERSIONS),
+    "ProvisioningRequest": REQUEST_VERSIONS,
+    "PodGroup": POD_GROUP_VERSIONS,
 }
 _SHAPE_FIELDS = (
     "affinity", "nodeSelector", "tolerations", "topologySpreadConstraints", "priority", "preemptionPolicy",
-    "hostNetwork", "overhead", "resources", "schedulerName",
+    "hostNetwork", "overhead", "resources", "schedulerName", "schedulingGroup", "workloadRef",
 )  # fmt: skip
 _MAX_CACHED_SHAPES = 50_000
 _MOST_GATES = 100

@@ -3,30 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
-import orjson
-
-from pipeline.model.base import MALFORMED, Json
-from pipeline.model.names import DRAINING, KUEUE_GATED_BY, LEGACY_ZONE, REMOVAL, ZONE
+from pipeline.model.base import Json
+from pipeline.model.names import DRAINING, LEGACY_ZONE, REMOVAL, ZONE
 from pipeline.model.quantity import is_extended, parse_resources, to_amounts
 from pipeline.model.slim_devices import slim_claim_template, slim_device_claim, slim_device_class, slim_slice
+from pipeline.model.slim_gangs import GANG_SLIMMERS
+from pipeline.model.slim_queues import QUEUE_SLIMMERS
 from pipeline.model.slim_shape import (
     compact,
-    controller_of,
-    equalities,
     expression,
     integer,
     is_protected,
     label_selector,
     node_terms,
-    slim_tolerations,
     template_shape,
     text,
     text_map,
+    time_of,
 )
-from pipeline.model.times import parse_time
 
-MAX_MESSAGE_CHARS = 32_768
-_MAX_POD_SET_BYTES = 200_000
 # Kubernetes hands these in-tree volumes to CSI drivers: the field of a volume, its provisioner, and the driver.
 _MIGRATED = (
     ("awsElasticBlockStore", "kubernetes.io/aws-ebs", "ebs.csi.aws.com"),
@@ -37,17 +32,9 @@ _MIGRATED = (
 )
 
 
-def time_of(holder: Json, field: str) -> int:
-    return max(0, parse_time(holder[field])) if holder.get(field) else 0
-
-
 def condition_of(obj: Json, kind: str) -> Json:
     conditions = (obj.get("status") or {}).get("conditions") or ()
     return next((condition for condition in reversed(conditions) if condition.get("type") == kind), {})
-
-
-def _pick(holder: Json | None, *fields: str) -> Json:
-    return {field: holder[field] for field in fields if holder and field in holder}
 
 
 def _node(node: Json) -> Json:
@@ -163,70 +150,6 @@ def _csi_node(csi_node: Json) -> Json:
     return {"limits": {name: max(0, limit) for name, limit in limits.items() if limit is not None}}
 
 
-def _flavor(flavor: Json) -> Json:
-    spec = flavor.get("spec") or {}
-    return {
-        "node_selector": equalities(spec.get("nodeLabels")),
-        "tolerations": slim_tolerations(spec.get("tolerations")),
-    }
-
-
-def _pod_set(pod_set: Json, namespace: str) -> Json:
-    shape: Json | None
-    try:
-        shape = template_shape(pod_set["template"], namespace)
-        if len(orjson.dumps(shape)) > _MAX_POD_SET_BYTES:
-            shape = None  # So the Workload itself is still followed, and its check answered.
-    except MALFORMED:
-        shape = None  # Kueue stores templates that the API server would refuse as pods.
-    return {"name": text(pod_set.get("name") or "main"), "count": integer(pod_set, "count", 1), "shape": shape}
-
-
-def _with_short_messages(entries: list[Json] | None, *fields: str) -> list[Json]:
-    return [
-        _pick(entry, *fields) | {"message": text(entry.get("message"))[:MAX_MESSAGE_CHARS]} for entry in entries or ()
-    ]
-
-
-def _workload(workload: Json) -> Json:
-    """`object` keeps Kueue's own field names, so one summary serves the log and `classify`."""
-    metadata, spec, status = workload["metadata"], workload.get("spec") or {}, workload.get("status") or {}
-    admission = status.get("admission") or {}
-    owners = metadata.get("ownerReferences") or ()
-    assignments = [
-        _pick(a, "name", "count", "flavors", "resourceUsage") for a in admission.get("podSetAssignments") or ()
-    ]
-    checks = ("name", "state", "lastTransitionTime", "requeueAfterSeconds", "retryCount")
-    conditions = ("type", "status", "reason", "observedGeneration", "lastTransitionTime")
-    return {
-        "uid": text(metadata.get("uid")),
-        "created": time_of(metadata, "creationTimestamp"),
-        "owner": controller_of(metadata),
-        "pod_sets": [
-            _pod_set(pod_set, metadata.get("namespace") or "default") for pod_set in spec.get("podSets") or ()
-        ],
-        "object": _pick(workload, "apiVersion", "kind")
-        | {
-            "metadata": _pick(metadata, "generation")
-            | {
-                "ownerReferences": [
-                    _pick(owner, "apiVersion", "kind", "name", "uid", "controller") for owner in owners
-                ],
-                "annotations": _pick(metadata.get("annotations"), KUEUE_GATED_BY),
-            },
-            "spec": _pick(spec, "active", "queueName", "priority", "preemptionGates"),
-            "status": _pick(status, "requeueState", "preemptionGates")
-            | compact(
-                {
-                    "conditions": _with_short_messages(status.get("conditions"), *conditions),
-                    "admissionChecks": _with_short_messages(status.get("admissionChecks"), *checks),
-                    "admission": admission and _pick(admission, "clusterQueue") | {"podSetAssignments": assignments},
-                }
-            ),
-        },
-    }
-
-
 SLIMMERS: dict[str, Callable[[Json], dict[str, Any]]] = {
     "Node": _node,
     "DaemonSet": _daemon_set,
@@ -241,6 +164,6 @@ SLIMMERS: dict[str, Callable[[Json], dict[str, Any]]] = {
     "ResourceSlice": slim_slice,
     "ResourceClaim": slim_device_claim,
     "ResourceClaimTemplate": slim_claim_template,
-    "ResourceFlavor": _flavor,
-    "Workload": _workload,
+    **QUEUE_SLIMMERS,
+    **GANG_SLIMMERS,
 }

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.model.base import MALFORMED, Json
-from pipeline.model.names import HOSTNAME, KUEUE_WORKLOAD, NODE_NAME
+from pipeline.model.names import HOSTNAME, KUEUE_WORKLOAD, NODE_NAME, REQUEST_GROUP
 from pipeline.model.requests import host_ports, pod_requests
+from pipeline.model.times import parse_time
+
+MAX_MESSAGE_CHARS = 32_768
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -18,7 +21,10 @@ _PROTECTING = {
     "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",
 }
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
-SHAPE_ANNOTATIONS = (_MIRROR, _DAEMON, KUEUE_WORKLOAD, *_PROTECTING)
+_CONSUMES = tuple(
+    f"{domain}/consume-provisioning-request" for domain in (REQUEST_GROUP, "cluster-autoscaler.kubernetes.io")
+)
+SHAPE_ANNOTATIONS = (_MIRROR, _DAEMON, KUEUE_WORKLOAD, *_CONSUMES, *_PROTECTING)
 
 
 def compact(fields: Json) -> Json:
@@ -40,6 +46,10 @@ def integer(holder: Json, field: str, default: int | None = None) -> int | None:
     if not re.fullmatch(r"-?[0-9]{1,10}(\.0)?", str(value)):
         raise ValueError(f"{field} is {str(value)[:40]!r}, not a whole number")
     return int(float(value))
+
+
+def time_of(holder: Json, field: str) -> int:
+    return max(0, parse_time(holder[field])) if holder.get(field) else 0
 
 
 def text_map(mapping: Mapping[Any, Any] | None) -> dict[str, str]:
@@ -247,6 +257,16 @@ def named_node(spec: Json) -> str:
     return names.pop() if len(names) == 1 else ""
 
 
+def _gang(annotations: Json, spec: Json) -> str:
+    """The native pod group or the ProvisioningRequest that a pod belongs to, as in `podgroup/train`."""
+    if group := (spec.get("schedulingGroup") or {}).get("podGroupName"):
+        return f"podgroup/{text(group)}"
+    if reference := spec.get("workloadRef"):  # Kubernetes 1.35
+        parts = (text(reference.get(part)) for part in ("name", "podGroup", "podGroupReplicaKey"))
+        return f"podgroup/{'.'.join(filter(None, parts))}"
+    return next((f"provisioningrequest/{text(annotations[key])}" for key in _CONSUMES if annotations.get(key)), "")
+
+
 def slim_shape(metadata: Json, spec: Json, status: Json) -> Json:
     namespace = text(metadata.get("namespace") or "default")
     labels = text_map(metadata.get("labels"))
@@ -260,6 +280,7 @@ def slim_shape(metadata: Json, spec: Json, status: Json) -> Json:
             "owner": owner,
             "role": role,
             "workload": text(annotations.get(KUEUE_WORKLOAD)),
+            "gang": _gang(annotations, spec),
             "protected": is_protected(metadata),
             "claims": claim_names(metadata, spec),
             "device_claims": device_claims(spec, status),

@@ -18,11 +18,12 @@ PodRow = tuple[str, Shape, str, str]
 # Index entries that are no labels. No real label key has a space.
 OWNER = "owner uid"
 WORKLOAD = "kueue workload"
+GANG = "pod gang"
 ROLE = "pod role"
 
 
 def _index_entries(shape: Shape) -> dict[str, str]:
-    extra = {OWNER: shape.owner and shape.owner["uid"], WORKLOAD: shape.workload, ROLE: shape.role}
+    extra = {OWNER: shape.owner and shape.owner["uid"], WORKLOAD: shape.workload, GANG: shape.gang, ROLE: shape.role}
     return shape.labels | {key: value for key, value in extra.items() if value}
 
 
@@ -66,6 +67,7 @@ class Tables:
         self.occupied_nodes: set[str] = set()
         self.newly_set_aside: list[str] = []
         self.templates_changed = False
+        self.gangs_changed = False
         self.newly_refused = False
 
     def apply(self, changes: Iterable[Json]) -> None:
@@ -103,6 +105,7 @@ class Tables:
             self.templates_changed |= self.hardware.apply(change)
             return
         self.templates_changed |= kind == "DaemonSet"
+        self.gangs_changed |= kind in ("Workload", "ProvisioningRequest")
         if kind == "Workload":
             self.changed_workloads.add(key)
         if "gone" in change:
@@ -121,7 +124,7 @@ class Tables:
     def forget_news(self) -> None:
         self.changed_nodes, self.changed_workloads, self.occupied_nodes = {}, set(), set()
         self.newly_set_aside = []
-        self.templates_changed = self.newly_refused = False
+        self.templates_changed = self.gangs_changed = self.newly_refused = False
 
     def as_changes(self) -> Iterator[Json]:
         """The changes that rebuild these tables."""

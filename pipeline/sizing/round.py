@@ -8,7 +8,7 @@ from pipeline.sizing.cluster.inventory import Inventory
 from pipeline.sizing.demand.pending import find_demand
 from pipeline.sizing.grow.purchases import review_purchases
 from pipeline.sizing.grow.supply import Supply
-from pipeline.sizing.phases import counted, leftovers, placing, pool_sizes, refused
+from pipeline.sizing.phases import counted, gangs, leftovers, placing, pool_sizes, refused
 from pipeline.sizing.phases.draft import Draft
 from pipeline.sizing.report.plan import Plan
 from pipeline.sizing.simulate.simulation import Simulation
@@ -18,8 +18,8 @@ def size_cluster(tables: Tables, inventory: Inventory, policy: Policy, history: 
     # 1. Sort the pending pods into groups, and set up a cluster to try them on.
     work = budget.Budget(NEVER if history.is_snapshot else budget.WORK_BUDGET * history.budget_factor)
     sim = Simulation(tables, inventory, history.unwatched, work)
-    demand = find_demand(tables, sim.find_needs, policy, history, clock)
-    sim.prepare(demand.groups + [probe for gang in demand.gangs for probe in gang.probes])
+    demand = find_demand(tables, inventory, sim.find_needs, policy, history, clock)
+    sim.prepare(demand.groups + [probe for gang in demand.gangs for probe in gang.probes] + list(demand.leaving))
     supply = Supply(sim, {group.nominated for group in demand.groups}, policy, history, clock)
 
     # 2. See whether earlier purchases helped. A pool that failed a group is not simply asked again.
@@ -28,6 +28,7 @@ def size_cluster(tables: Tables, inventory: Inventory, policy: Policy, history: 
 
     # 3. Place the pods.
     placing.seat_on_ready_nodes(draft)
+    gangs.seat_gangs(draft)
     placing.let_the_scheduler_finish(draft)
     placing.buy_nodes(draft)
 

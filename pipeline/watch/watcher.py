@@ -92,7 +92,7 @@ class _Epoch:
                 log.debug("%s: %s", self._watcher.name, error)  # The watches report an API server that is down.
                 continue
             if uid != self._uid or (not in_doubt and (paths != self._paths or self._in_doubt)):
-                self.end("Kueue or DRA was installed or removed, or the cluster was replaced")
+                self.end("a kind was installed or removed, or the cluster was replaced")
 
 
 class Watcher:

@@ -14,6 +14,7 @@ from tests.actuate.harness import Harness
 from tests.conftest import events_of, fleetscale, write_json
 from tests.stack import cluster_api
 from tests.stack.kubernetes import Kubernetes
+from tests.stack.outside import locations
 from tests.stack.processes import wait_for
 from tests.world import World, pool_config
 
@@ -23,7 +24,7 @@ MARK = "cluster.x-k8s.io/delete-machine"
 
 @pytest.fixture(scope="module")
 def real_controllers(tmp_path_factory):
-    if not cluster_api.locations():
+    if not locations("CAPI"):
         pytest.skip("set FLEETSCALE_STACK_CAPI_SOURCE and FLEETSCALE_STACK_CAPI_MANAGER")
     with Kubernetes(tmp_path_factory.mktemp("cluster-api")) as cluster:
         cluster_api.start_controllers(cluster)

@@ -217,3 +217,18 @@ def test_only_nodes_that_die_together_are_an_outage(apart, code):
         lab.wait(apart)
     lab.put(pod("web-0"))
     assert lab.code("web-0") == code
+
+
+def test_an_unlabelled_node_whose_pod_had_gone_counts_among_the_useless_ones():
+    picky = {"nodeSelector": {"pool": "general"}}
+    lab = Lab(*BUSY, pod("web-0", **picky), pools={"general": live()})
+    lab.result("general")
+    lab.delete("Pod", "web-0")
+    lab.put(node("stray", pool="", created=lab.ts))
+    lab.wait(HOUR)
+    lab.put(*pods("web", 2, **picky))
+    lab.result("general")
+    lab.put(*(node(name, pool="", created=lab.ts) for name in ("second", "third")))
+    lab.wait(20 * MINUTE)
+    assert max(lab.targets()) == len(lab.plan().pools["general"].pool.hosts)
+    assert lab.code("web-0") == "purchase_failed"

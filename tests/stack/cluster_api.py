@@ -5,27 +5,21 @@ names its core manager, which must serve its webhook on loopback only.
 """
 
 import base64
-import os
 from pathlib import Path
 
 import orjson
 import urllib3
-import yaml
 
 from pipeline.actuate.machines import name_of, owners_of
 from pipeline.sim import manifests
 from pipeline.sim.cloud import Hosts, timestamp
 from pipeline.sim.manifests import CAPI, CAPI_CLUSTER, CAPI_PATH, INFRASTRUCTURE
 from tests.stack.kubernetes import CRDS
+from tests.stack.outside import locations, read_manifests
 from tests.stack.processes import free_port, wait_for
 
 CONTROL_PLANE = "controlplane.cluster.x-k8s.io"
 HOSTS = f"/apis/{INFRASTRUCTURE}/v1/namespaces/default/simmachines"
-
-
-def locations():
-    source, manager = (os.environ.get(f"FLEETSCALE_STACK_CAPI_{name}") for name in ("SOURCE", "MANAGER"))
-    return (Path(source), Path(manager)) if source and manager else None
 
 
 def _encoded(data):
@@ -36,16 +30,12 @@ def _install_definitions(cluster, source, port):
     def reach(path):
         return {"url": f"https://127.0.0.1:{port}{path}", "caBundle": _encoded(cluster.certificate.read_bytes())}
 
-    def read(pattern):
-        files = sorted((source / "core" / "config").glob(pattern))
-        return [one for path in files for one in yaml.load_all(path.read_text(), yaml.CSafeLoader) if one]
-
-    for definition in read("crd/bases/*.yaml"):
+    for definition in read_manifests(source, "core/config/crd/bases/*.yaml"):
         if len(definition["spec"]["versions"]) > 1:
             hook = {"conversionReviewVersions": ["v1"], "clientConfig": reach("/convert")}
             definition["spec"]["conversion"] = {"strategy": "Webhook", "webhook": hook}
         cluster.api.call("POST", CRDS, definition)
-    for configuration in read("webhook/manifests.yaml"):
+    for configuration in read_manifests(source, "core/config/webhook/manifests.yaml"):
         for hook in configuration["webhooks"]:
             hook |= {"clientConfig": reach(hook["clientConfig"]["service"]["path"]), "timeoutSeconds": 30}
         cluster.create(configuration)
@@ -85,7 +75,7 @@ def _adopt_itself(cluster):
 
 
 def start_controllers(cluster):
-    (source, manager), hook, health = locations(), free_port(), free_port()
+    (source, manager), hook, health = locations("CAPI"), free_port(), free_port()
     _install_definitions(cluster, source, hook)
     cluster.run(
         manager,

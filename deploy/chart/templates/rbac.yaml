@@ -1,11 +1,13 @@
 {{- define "fleetscale.watchRules" -}}
 - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
-- {apiGroups: [""], resources: [pods, nodes, namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [pods, nodes, namespaces, persistentvolumeclaims, persistentvolumes, podtemplates], verbs: [list, watch]}
 - {apiGroups: [apps], resources: [daemonsets, replicasets], verbs: [list, watch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates], verbs: [list, watch]}
-- {apiGroups: [kueue.x-k8s.io], resources: [workloads, resourceflavors], verbs: [list, watch]}
+- {apiGroups: [kueue.x-k8s.io], resources: [workloads, resourceflavors, clusterqueues, localqueues, cohorts, admissionchecks, provisioningrequestconfigs], verbs: [list, watch]}
+- {apiGroups: [autoscaling.x-k8s.io], resources: [provisioningrequests], verbs: [list, watch]}
+- {apiGroups: [scheduling.k8s.io], resources: [podgroups], verbs: [list, watch]}
 {{- end }}
 
 {{- define "fleetscale.actuateRules" -}}
@@ -15,11 +17,18 @@
 - {apiGroups: [""], resources: [pods], verbs: [get]}
 - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 {{- $config := .Values.cluster.config }}
-{{- with dig "clusters" (toString .Values.cluster.name) "policy" "admission_checks" (dig "policy" "admission_checks" list $config) $config }}
+{{- $policy := merge (deepCopy (dig "clusters" (toString .Values.cluster.name) "policy" dict $config)) (dig "policy" dict $config) }}
+{{- if or $policy.admission_checks $policy.provisioning_classes }}
 - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get]}
 - {apiGroups: [kueue.x-k8s.io], resources: [workloads/status], verbs: [patch]}
+{{- end }}
+{{- with $policy.admission_checks }}
 - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks], resourceNames: {{ toJson . }}, verbs: [get]}
 - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks/status], resourceNames: {{ toJson . }}, verbs: [patch]}
+{{- end }}
+{{- if $policy.provisioning_classes }}
+- {apiGroups: [autoscaling.x-k8s.io], resources: [provisioningrequests], verbs: [get]}
+- {apiGroups: [autoscaling.x-k8s.io], resources: [provisioningrequests/status], verbs: [patch]}
 {{- end }}
 {{- end }}
 

@@ -204,6 +204,28 @@ class PutOff:
 
 
 @dataclass
+class Parked:
+    """A Workload that gave up its quota, and that our check keeps from taking it again."""
+
+    at: int
+    assignments: list[dict[str, Any]]  # the flavors and counts that Kueue had given it
+    setup: str  # a digest of its queue and the live pools; it may return when they change
+    is_lasting: bool  # otherwise it also returns after a while
+    code: str
+    reason: str
+
+
+@dataclass
+class GangPast:
+    uid: str
+    promised_at: int | None = None  # when it was told that its room is there
+    room_since: int | None = None  # since when it has room in which Kueue finds no topology domain
+    held_at: int | None = None  # when it last could not get nodes
+    parked: Parked | None = None
+    times_parked: int = 0
+
+
+@dataclass
 class History:
     is_snapshot: bool = False
     budget_factor: int = 1
@@ -216,6 +238,8 @@ class History:
     labels: LabelFacts = field(default_factory=LabelFacts)
     empty_since: dict[str, int] = field(default_factory=dict)  # by node
     stuck_since: dict[str, int] = field(default_factory=dict)  # by pod: it fits, yet stays refused
+    freeing_since: dict[str, int] = field(default_factory=dict)  # by node: a gang counts on its pods to end
+    gangs: dict[str, GangPast] = field(default_factory=dict)  # by subject
     seats: Seats = field(default_factory=dict)
     unseated: list[str] = field(default_factory=list)  # groups with pods that got no seat
     put_off: dict[str, PutOff] = field(default_factory=dict)  # by group

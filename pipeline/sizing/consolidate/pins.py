@@ -38,7 +38,12 @@ def lasting_pin(shape: Shape) -> Stay | None:
         return None
     if not is_replaced(shape):
         return Stay("no_controller", f"{_who(shape)} has no controller to replace it")
-    if shape.workload or KUEUE_POD_SET in shape.labels or (shape.owner and shape.owner["kind"].endswith("Job")):
+    if (
+        shape.workload
+        or shape.gang
+        or KUEUE_POD_SET in shape.labels
+        or (shape.owner and shape.owner["kind"].endswith("Job"))
+    ):
         return Stay(FINITE, f"{_who(shape)} is a job that has not ended")
     if "scratch" in moving:
         return Stay("local_storage", f"{_who(shape)} has a {moving['scratch']} volume")

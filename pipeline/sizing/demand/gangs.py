@@ -1,69 +1,108 @@
-"""Kueue Workloads as demand: which pods belong to them, and which pods are still to come."""
+"""Finds a cluster's gangs: which pods belong to them, which are still to come, and who waits for an answer."""
 
-from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 
-from pipeline.diagnose.workload_fields import Conditions, entries
-from pipeline.model.base import Json
+from pipeline.diagnose.workload_fields import Conditions, entries, string
+from pipeline.model.base import Json, some
 from pipeline.model.config import Policy
-from pipeline.model.names import KUEUE_POD_SET
+from pipeline.model.names import KUEUE_POD_SET, KUEUE_PROVISIONING
 from pipeline.model.objects import Shape
-from pipeline.model.tables import OWNER, WORKLOAD, Tables
-from pipeline.model.times import parse_time
-from pipeline.sizing.cluster.history import Clock, History
-from pipeline.sizing.demand.groups import FindNeeds, Gang, Group, Needs, Verdict
+from pipeline.model.queues import Queues
+from pipeline.model.tables import GANG, Tables
+from pipeline.model.times import DAY, MINUTE, parse_time
+from pipeline.sizing.cluster.history import FIRST_BACKOFF, Clock, GangPast, History
+from pipeline.sizing.demand import requests
+from pipeline.sizing.demand.future_pods import FuturePods
+from pipeline.sizing.demand.groups import Gang, Group, Obstacle
+from pipeline.sizing.demand.topology import awaiting_domains
+from pipeline.sizing.demand.workload_pods import (
+    MissingFlavor,
+    assignments_of,
+    is_stopped,
+    owner_uids,
+    parent_of,
+    pod_sets_of,
+    shapes_of,
+)
 
-# More than Kubernetes supports in a whole cluster.
-MOST_PODS = 200_000
+# Kueue takes seconds to use new nodes.
+DOMAIN_PATIENCE = 2 * MINUTE
+DOMAIN_HOLD = DAY
 
 
-def owner_uids(workload: Json) -> list[str]:
-    return [owner["uid"] for owner in workload["object"]["metadata"]["ownerReferences"] if owner.get("uid")]
-
-
-def shapes_of(workload: Json, tables: Tables) -> list[Shape]:
-    namespace, name = workload["key"].split("/", 1)
-    named = [shape for shape in tables.shape_index.having(WORKLOAD, name) if shape.namespace == namespace]
-    return named + [s for uid in owner_uids(workload) for s in tables.shape_index.having(OWNER, uid) if not s.workload]
+def _reserved_at(conditions: Conditions) -> str | None:
+    return conditions.text("QuotaReserved", "lastTransitionTime") or None
 
 
 class Gangs:
-    def __init__(self, tables: Tables, find_needs: FindNeeds, policy: Policy, history: History, clock: Clock) -> None:
-        self._tables, self._find_needs, self._policy, self._clock = tables, find_needs, policy, clock
-        self._unwatched, self._excluded = set(history.unwatched), history.excluded
-        self._workloads = {} if self._unwatched & {"Workload", "ResourceFlavor"} else tables.objects["Workload"]
-        self.by_key: dict[str, Gang] = {}
-        self.future: list[Group] = []
-        self._unseen: set[Gang] = set()  # those that need a kind which cannot be watched
-        for key, workload in sorted(self._workloads.items()) if policy.admission_checks else ():
-            self._reserve(key, workload)
+    def __init__(self, tables: Tables, future: FuturePods, policy: Policy, history: History, clock: Clock) -> None:
+        self._tables, self._future, self._policy, self._history, self._clock = tables, future, policy, history, clock
+        self._queues = Queues(tables)
+        self._our_checks = self._queues.our_checks(policy)
+        self._workloads = {} if {*history.unwatched} & {"Workload", "ResourceFlavor"} else tables.objects["Workload"]
+        self.by_subject: dict[str, Gang] = {}
+        self._read([] if "ProvisioningRequest" in history.unwatched else requests.open_requests(tables, policy))
 
-    @cached_property
-    def _untried(self) -> Counter[Shape]:
-        """Such pods exist but are no demand yet, so they count as still to come."""
-        untried: Counter[Shape] = Counter()
-        for (shape, gates, message, _), pods in self._tables.cohorts.items():
-            untried[shape] += len(pods) if gates or message is None else 0
-        return untried
+    def _read(self, open_requests: list[Json]) -> None:
+        by_workload = {requests.workload_uid(request): request for request in open_requests}
+        is_aware = any(flavor.get("topology") for flavor in self._tables.objects["ResourceFlavor"].values())
+        listed = sorted(self._workloads.items()) if self._policy.answers_gangs or is_aware else ()
+        read = ((workload, Conditions(workload["object"])) for _, workload in listed)
+        unfinished = [(workload, conditions) for workload, conditions in read if not conditions.is_true("Finished")]
+        failed = requests.failed_workloads(self._tables, self._policy)
+        for workload, conditions in unfinished:
+            self._reserve(workload, conditions, by_workload.get(workload["uid"]))
+            if workload["uid"] in failed:
+                self._note_backoff(workload, conditions)
+        for workload, flavors in awaiting_domains(unfinished, self._tables):
+            self._await_domain(workload, flavors)
+        self._prefer_first_flavors()
+        for request in open_requests:
+            if not requests.workload_uid(request):
+                gang = self._add(f"provisioningrequest/{request['key']}", request["uid"])
+                requests.attach(gang, request)
+                requests.add_templates(gang, request, self._tables, self._future)
 
-    @cached_property
-    def _by_owner(self) -> dict[str, str]:
-        oldest_first = sorted(self._workloads.values(), key=lambda workload: (workload["created"], workload["key"]))
-        return {uid: workload["key"] for workload in oldest_first for uid in owner_uids(workload)}
+    @property
+    def future(self) -> list[Group]:
+        return [group for gang in self.by_subject.values() for variant in gang.variants for group in variant]
 
-    def of(self, shape: Shape) -> Gang | None:
-        if not self._workloads:
-            return None
-        owner = (shape.owner or {}).get("uid", "")
-        key = f"{shape.namespace}/{shape.workload}" if shape.workload else self._by_owner.get(owner, "")
-        if (workload := self._workloads.get(key)) and key not in self.by_key:
-            gang = self.by_key[key] = Gang(key, workload["uid"], [], None)
-            if self._expects_pods(conditions := Conditions(workload["object"])):
-                gang.probes, gang.problem = self._future_groups(gang, workload, conditions), ""
-        return self.by_key.get(key)
+    def _past(self, gang: Gang) -> GangPast:
+        past = self._history.gangs.get(gang.subject)
+        return past if past and past.uid == gang.uid else GangPast(gang.uid)
 
-    def _expects_pods(self, conditions: Conditions) -> bool:
-        if not conditions.is_true("QuotaReserved") or any(map(conditions.is_true, ("Finished", "Evicted"))):
+    def _add(self, subject: str, uid: str = "", workload: Json | None = None) -> Gang:
+        gang = self.by_subject[subject] = Gang(subject, uid, workload)
+        gang.is_promised = self._past(gang).promised_at is not None
+        return gang
+
+    def _add_workload(self, workload: Json) -> Gang:
+        return self._add(f"workload/{workload['key']}", workload["uid"], workload)
+
+    def _variants(
+        self, gang: Gang, workload: Json, assignments: list[Json], is_admitted: bool = False
+    ) -> list[list[Group]]:
+        if cause := self._history.excluded.get(gang.subject):
+            gang.problem = cause
+            return []
+        try:
+            pod_sets = pod_sets_of(workload, assignments, self._tables)
+        except MissingFlavor as missing:
+            gang.problem = str(missing)
+            return []
+        if is_admitted:
+            pod_sets = [pod_set._replace(domain="") for pod_set in pod_sets]
+        # Before admission, pods that have ended belong to an earlier attempt.
+        to_come = self._future.still_to_come(pod_sets, shapes_of(workload, self._tables), count_ended=is_admitted)
+        return self._future.variants(gang, to_come, workload["created"])
+
+    def _expects_pods(self, workload: Json, conditions: Conditions) -> bool:
+        if (
+            not conditions.is_true("QuotaReserved")
+            or conditions.is_true("Finished")
+            or is_stopped(workload, conditions)
+        ):
             return False
         if not conditions.is_true("Admitted"):
             return True
@@ -72,61 +111,141 @@ class Gangs:
         overdue = not admitted or clock.passed(clock.moment_of(parse_time(admitted)), self._policy.provision_timeout)
         return not overdue and not conditions.is_true("PodsReady")
 
-    def _reserve(self, key: str, workload: Json) -> None:
-        obj, ours = workload["object"], self._policy.admission_checks
-        checks = {c["name"]: c.get("state") for c in entries(obj, "status", "admissionChecks") if c["name"] in ours}
-        if not checks or not set(checks.values()) <= {"Pending", "Ready"} or obj["spec"].get("active") is False:
+    def _reserve(self, workload: Json, conditions: Conditions, request: Json | None) -> None:
+        """A Workload that waits on our check or on a request of ours, or that has just stopped waiting."""
+        states = {own["name"]: own.get("state") for own in entries(workload["object"], "status", "admissionChecks")}
+        ours = {name: state for name, state in states.items() if name in self._our_checks}
+        if parked := sorted(name for name, state in ours.items() if state == "Retry"):
+            self._keep_parked(workload, parked)
             return
-        if not self._expects_pods(conditions := Conditions(obj)):
+        is_asked = bool(ours or request) and set(states.values()) <= {"Pending", "Ready"}
+        if not (is_asked and self._expects_pods(workload, conditions)):
+            if request:  # Its booking must still be ended.
+                self._add_workload(workload).request = request
             return
-        pending = sorted(name for name, state in checks.items() if state == "Pending")
-        reserved_at = conditions.text("QuotaReserved", "lastTransitionTime") or None
-        gang = self.by_key[key] = Gang(key, workload["uid"], pending, reserved_at)
-        groups = self._future_groups(gang, workload, conditions)
-        if gang in self._unseen:
-            del self.by_key[key]  # Its check stays Pending until its claims can be seen.
-        elif not gang.problem:
-            self.future += groups
+        if workload["uid"] in self._parents:
+            return  # Its children stand for it.
+        gang = self._add_workload(workload)
+        gang.pending_checks = sorted(name for name, state in ours.items() if state == "Pending")
+        gang.reserved_at = _reserved_at(conditions)
+        if request:
+            requests.attach(gang, request)
+        gang.is_promised |= not gang.is_asking
+        gang.may_buy |= bool(ours)
+        others = [
+            name for name, state in states.items() if state == "Pending" and not self._is_about_nodes(name, request)
+        ]
+        if others:
+            reason = f"its nodes are bought once the admission check {some(others)} is Ready, so that none sits idle"
+            gang.obstacle = Obstacle("other_check", reason)
+        else:
+            gang.variants = self._variants(gang, workload, assignments_of(workload), conditions.is_true("Admitted"))
 
-    def _future_groups(self, gang: Gang, workload: Json, conditions: Conditions) -> list[Group]:
-        if cause := self._excluded.get(f"workload/{gang.key}"):
-            gang.problem = cause
-            return []
-        if (pods := sum(max(0, pod_set["count"]) for pod_set in workload["pod_sets"])) > MOST_PODS:
-            gang.problem = f"it has {pods} pods, and the limit is {MOST_PODS}"
-            return []
-        present: Counter[str] = Counter()
-        for shape in shapes_of(workload, self._tables):
-            # Before admission, pods that have ended belong to an earlier attempt.
-            earlier = 0 if conditions.is_true("Admitted") else shape.ended
-            present[shape.labels.get(KUEUE_POD_SET, "")] += shape.pods - self._untried[shape] - earlier
-        assignments = {a["name"]: a for a in entries(workload["object"], "status", "admission", "podSetAssignments")}
-        groups = []
-        for pod_set in workload["pod_sets"]:
-            assignment = assignments.get(pod_set["name"], {})
-            count = max(0, min(assignment.get("count", MOST_PODS), pod_set["count"]) - present[pod_set["name"]])
-            unlabelled = min(count, present[""])
-            present[""] -= unlabelled
-            if count > unlabelled and (found := self._future_pod(gang, pod_set, assignment)):
-                groups.append(Group.of(*found, count - unlabelled, workload["created"], gang))
-        return groups
+    def _note_backoff(self, workload: Json, conditions: Conditions) -> None:
+        checks = entries(workload["object"], "status", "admissionChecks")
+        retrying = [
+            own["name"]
+            for own in checks
+            if own.get("state") == "Retry" and self._queues.controller(own["name"]) == KUEUE_PROVISIONING
+        ]
+        is_timed = string(workload["object"], "status", "requeueState", "requeueAt")
+        if retrying and is_timed and self._expects_pods(workload, conditions):
+            gang = self.by_subject.get(f"workload/{workload['key']}") or self._add_workload(workload)
+            gang.retrying_checks, gang.reserved_at = retrying[:1], _reserved_at(conditions)
 
-    def _future_pod(self, gang: Gang, pod_set: Json, assignment: Json) -> tuple[Shape, Needs] | None:
-        if pod_set["shape"] is None:
-            gang.problem = f"the template of pod set {pod_set['name']} cannot be read, or is too large"
+    def _is_about_nodes(self, check: str, request: Json | None) -> bool:
+        controller = self._queues.controller(check)
+        return check in self._our_checks or controller == KUEUE_PROVISIONING or (bool(request) and controller is None)
+
+    def _keep_parked(self, workload: Json, checks: list[str]) -> None:
+        gang = self._add_workload(workload)
+        gang.parked_checks, gang.is_promised = checks, False
+        if parked := self._past(gang).parked:
+            gang.variants = self._variants(gang, workload, parked.assignments)
+
+    def _await_domain(self, workload: Json, flavors: list[str]) -> None:
+        if f"workload/{workload['key']}" in self.by_subject or workload["uid"] in self._parents:
+            return
+        gang = self._add_workload(workload)
+        gang.awaits_domain = True
+        if (since := self._past(gang).room_since) is not None and self._clock.passed(since, DOMAIN_PATIENCE):
+            reason = (
+                "nodes with room for it were there, and Kueue found no topology domain among them; no more are bought"
+            )
+            gang.obstacle = Obstacle("no_domain", reason)
+            return
+        for flavor in flavors:
+            assignments = [{"name": own["name"], "flavors": {"": flavor}} for own in workload["pod_sets"]]
+            gang.variants += self._variants(gang, workload, assignments)
+
+    @cached_property
+    def _parents(self) -> set[str]:
+        parents = (parent_of(workload, self._tables) for workload in self._workloads.values())
+        return {parent["uid"] for parent in parents if parent}
+
+    def _prefer_first_flavors(self) -> None:
+        """Under concurrent admission, a job holds quota in several flavors at once. It gets nodes in only one."""
+        families: dict[str, list[tuple[bool, bool, int, str, Gang]]] = {}
+        for gang in self.by_subject.values():
+            if gang.workload and not gang.parked_checks and (parent := parent_of(gang.workload, self._tables)):
+                order = self._queues.flavors(self._queues.name_for(gang.workload))
+                own = {
+                    name for given in assignments_of(gang.workload) for name in (given.get("flavors") or {}).values()
+                }
+                place = next((index for index, name in enumerate(order) if name in own), len(order))
+                was_held = not self._clock.passed(self._past(gang).held_at, FIRST_BACKOFF)
+                families.setdefault(parent["uid"], []).append(
+                    (not gang.is_promised, was_held, place, gang.subject, gang)
+                )
+        for family in families.values():
+            first, *others = (entry[-1] for entry in sorted(family))
+            for gang in others:
+                gang.variants = []
+                gang.obstacle = Obstacle("other_flavor", f"the flavor of {first.name} is tried first")
+
+    @cached_property
+    def _by_owner(self) -> dict[str, str]:
+        oldest_first = sorted(self._workloads.values(), key=lambda workload: (workload["created"], workload["key"]))
+        return {uid: workload["key"] for workload in oldest_first for uid in owner_uids(workload)}
+
+    def _workload_of(self, shape: Shape) -> Json | None:
+        if not self._workloads:
             return None
-        rules = dict(pod_set["shape"].get("rules", {}))
-        for name in sorted(set((assignment.get("flavors") or {}).values())):
-            flavor = self._tables.objects["ResourceFlavor"].get(name)
-            if flavor is None:
-                gang.problem = f"ResourceFlavor {name} is not in the input"
-                return None
-            rules |= {part: rules.get(part, []) + flavor[part] for part in ("node_selector", "tolerations")}
-        shape = Shape(pod_set["shape"] | {"rules": rules})
-        needs = self._find_needs(shape, "")
-        if isinstance(needs, Verdict):
-            gang.problem = needs.reason
-            if needs.code == "kind_unwatched":
-                self._unseen.add(gang)
+        owned = self._by_owner.get((shape.owner or {}).get("uid", ""), "")
+        return self._workloads.get(f"{shape.namespace}/{shape.workload}" if shape.workload else owned)
+
+    def is_stopped(self, shape: Shape) -> bool:
+        workload = self._workload_of(shape)
+        return workload is not None and is_stopped(workload, Conditions(workload["object"]))
+
+    def leaving(self) -> Iterator[tuple[Shape, dict[str, int]]]:
+        """By node, the pods of Workloads that are about to end."""
+        for _, shape in sorted(self._tables.shapes.items()):
+            if shape.nodes and (shape.workload or KUEUE_POD_SET in shape.labels or self._workload_of(shape)):
+                yield shape, shape.nodes if self.is_stopped(shape) else shape.leaving
+
+    def of(self, shape: Shape) -> Gang | None:
+        if workload := self._workload_of(shape):
+            return self.by_subject.get(f"workload/{workload['key']}") or self._unasked(workload)
+        if not shape.gang:
             return None
-        return shape, needs
+        kind, _, name = shape.gang.partition("/")
+        subject = f"{kind}/{shape.namespace}/{name}"
+        return self.by_subject.get(subject) or (self._pod_group(subject, shape) if kind == "podgroup" else None)
+
+    def _unasked(self, workload: Json) -> Gang:
+        gang = self._add_workload(workload)
+        if self._expects_pods(workload, conditions := Conditions(workload["object"])):
+            variants = self._variants(gang, workload, assignments_of(workload), conditions.is_true("Admitted"))
+            gang.probes, gang.problem = variants[0] if variants else [], ""
+        return gang
+
+    def _pod_group(self, subject: str, shape: Shape) -> Gang | None:
+        """Without its PodGroup, all of its pods are taken to be needed."""
+        known = self._tables.objects["PodGroup"].get(subject.partition("/")[2])
+        if known and not known["min_count"]:
+            return None
+        gang = self._add(subject)
+        members = (own for own in self._tables.shape_index.having(GANG, shape.gang) if own.namespace == shape.namespace)
+        gang.optional_pods = max(0, sum(own.pods - own.ended for own in members) - known["min_count"]) if known else 0
+        return gang

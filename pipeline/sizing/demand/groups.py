@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
-from pipeline.model.base import clip
+from pipeline.model.base import Json, clip
 from pipeline.model.events import MOST_REASON_CHARS, VerdictName
 from pipeline.model.objects import Alternatives, NodeRule, Shape, WaitingPod
 from pipeline.model.selectors import Selector
@@ -67,19 +67,52 @@ Needs = tuple[tuple[str, Need], ...]
 FindNeeds = Callable[[Shape, str], Needs | Verdict]
 
 
+class Obstacle(NamedTuple):
+    code: str
+    reason: str
+
+
 @dataclass(eq=False)
 class Gang:
-    """A Kueue Workload, which gets all of its nodes or none."""
+    """Pods that get all of their nodes or none: a Kueue Workload, a ProvisioningRequest or a native pod group."""
 
-    key: str
-    uid: str
-    pending_checks: list[str]
-    reserved_at: str | None
-    problem: str = ""  # why its future pods cannot be sized
-    groups: list[Group] = field(default_factory=list)
+    subject: str  # as in workload/shop/train
+    uid: str = ""
+    workload: Json | None = None
+
+    # Who waits for an answer.
+    pending_checks: list[str] = field(default_factory=list)
+    reserved_at: str | None = None
+    parked_checks: list[str] = field(default_factory=list)  # ours that say Retry
+    request: Json | None = None
+    retrying_checks: list[str] = field(default_factory=list)  # its request has failed, and it still holds its quota
+    awaits_domain: bool = False  # Kueue gives it no quota until it finds a topology domain with room
+
+    # Its pods that are still to come, once for each topology domain or flavor that they could go to.
+    variants: list[list[Group]] = field(default_factory=list)
+    domain: str = ""  # the label whose value they must share
+    problem: str = ""  # why they cannot be sized
+    obstacle: Obstacle | None = None  # why they get no nodes yet
+    is_promised: bool = False  # it was told that its room is there
+    may_buy: bool = True
+    optional_pods: int = 0  # how many it can do without
     # Pods that are no demand yet, but must have room before anything is bought for the others.
     probes: list[Group] = field(default_factory=list)
+
+    # What the round finds.
+    groups: list[Group] = field(default_factory=list)
     has_unfixable: bool = False
+    could_start: bool = False  # its nodes are there, or can be had
+    stopped_by: str = ""  # the code of the limit that leaves it incomplete
+
+    @property
+    def name(self) -> str:
+        return self.subject.replace("/", " ", 1)
+
+    @property
+    def is_asking(self) -> bool:
+        has_open_request = self.request is not None and "Provisioned" not in self.request["true_since"]
+        return bool(self.pending_checks or self.parked_checks) or self.awaits_domain or has_open_request
 
 
 @dataclass(eq=False)
@@ -118,7 +151,7 @@ class Group:
     @property
     def owner(self) -> str:
         if not self.pods and self.gang:
-            return f"workload/{self.gang.key}"
+            return self.gang.subject
         return self.shape.owner_name or f"pod/{self.pods[0].key}"
 
     @cached_property

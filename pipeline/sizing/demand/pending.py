@@ -9,6 +9,8 @@ from pipeline.model.names import KUEUE_POD_SET
 from pipeline.model.objects import Cohort, Shape, WaitingPod
 from pipeline.model.tables import Tables
 from pipeline.sizing.cluster.history import Clock, History
+from pipeline.sizing.cluster.inventory import Inventory
+from pipeline.sizing.demand.future_pods import FuturePods
 from pipeline.sizing.demand.gangs import Gangs
 from pipeline.sizing.demand.groups import FindNeeds, Gang, Group, Verdict
 
@@ -18,6 +20,7 @@ class Demand:
     groups: list[Group]  # to be placed: highest priority first, then oldest
     settled: dict[Group, Verdict]  # their verdict is known already
     gangs: list[Gang]
+    leaving: dict[Group, dict[str, int]]  # by node: running pods whose room a gang may count on
 
     @property
     def to_buy_for(self) -> list[Group]:
@@ -37,7 +40,7 @@ def _kinds_needed(shape: Shape) -> list[str]:
     ]
 
 
-def _early_verdict(cohort: Cohort, tables: Tables, history: History) -> Verdict | None:
+def _early_verdict(cohort: Cohort, tables: Tables, history: History, gangs: Gangs) -> Verdict | None:
     shape, gates, message, nominated = cohort
     if shape.broken:
         return Verdict("unknown", "unreadable_pod", f"it is set aside: {shape.broken}")
@@ -45,6 +48,10 @@ def _early_verdict(cohort: Cohort, tables: Tables, history: History) -> Verdict 
         return Verdict("unknown", "engine_error", f"it is set aside: {cause}")
     if gates:
         return Verdict("gated", "scheduling_gates", f"it waits on the scheduling gate {some(list(gates), 5)}")
+    if gangs.is_stopped(shape):
+        return Verdict(
+            "gated", "workload_stopped", "its Workload is evicted, deactivated or over, so it will be deleted"
+        )
     if message is None:
         return Verdict("not_tried", "not_tried", "no scheduler has reported on it yet")
     if classify_message(message).classes == ("QueueQuota",):
@@ -76,9 +83,17 @@ def _rank(group: Group) -> tuple[int, bool, int, str]:
     return (-group.priority, not group.nominated, group.created, group.pods[0].key if group.pods else group.owner)
 
 
-def find_demand(tables: Tables, find_needs: FindNeeds, policy: Policy, history: History, clock: Clock) -> Demand:
-    gangs = Gangs(tables, find_needs, policy, history, clock)
-    label_keys = _selected_label_keys(tables, gangs.future) if tables.cohorts else []
+def _leaving(gangs: Gangs, find_needs: FindNeeds) -> dict[Group, dict[str, int]]:
+    found = ((shape, nodes, find_needs(shape, "")) for shape, nodes in gangs.leaving() if nodes)
+    return {Group.of(shape, () if isinstance(needs, Verdict) else needs, 0): nodes for shape, nodes, needs in found}
+
+
+def find_demand(
+    tables: Tables, inventory: Inventory, find_needs: FindNeeds, policy: Policy, history: History, clock: Clock
+) -> Demand:
+    gangs = Gangs(tables, FuturePods(tables, inventory, find_needs), policy, history, clock)
+    future = gangs.future
+    label_keys = _selected_label_keys(tables, future) if tables.cohorts else []
     alike: dict[object, Group] = {}  # each made of its first cohort
     further: dict[object, list[WaitingPod]] = {}
     settled: dict[Group, Verdict] = {}
@@ -89,7 +104,7 @@ def find_demand(tables: Tables, find_needs: FindNeeds, policy: Policy, history: 
         shape, _, message, nominated = cohort
         if shape.role:
             continue
-        found = _early_verdict(cohort, tables, history) or find_needs(shape, message or "")
+        found = _early_verdict(cohort, tables, history, gangs) or find_needs(shape, message or "")
         if isinstance(found, Verdict):
             if found.name == "unfixable" and (gang := gangs.of(shape)):
                 gang.has_unfixable = True
@@ -105,9 +120,11 @@ def find_demand(tables: Tables, find_needs: FindNeeds, policy: Policy, history: 
             alike[key] = Group.waiting(pods.copy(), found, gang)
     for key, more in further.items():
         alike[key] = Group.waiting(sorted(alike[key].pods + more), alike[key].needs, alike[key].gang)
-    groups = sorted([*alike.values(), *gangs.future, *(group for group in settled if group.nominated)], key=_rank)
+    groups = sorted([*alike.values(), *future, *(group for group in settled if group.nominated)], key=_rank)
     for group in groups:
         if group.gang:
             group.gang.groups.append(group)
     in_order = {group: settled[group] for group in sorted(settled, key=_rank)}
-    return Demand(groups, in_order, [gang for _, gang in sorted(gangs.by_key.items())])
+    found_gangs = [gang for _, gang in sorted(gangs.by_subject.items())]
+    leaving = _leaving(gangs, find_needs) if any(gang.groups for gang in found_gangs) else {}
+    return Demand(groups, in_order, found_gangs, leaving)

@@ -110,7 +110,8 @@ class Placer:
         return [group for group in self.groups if self.sim.left[group] and self.buyer.has_options(group)]
 
     def _is_incomplete(self, gang: Gang) -> bool:
-        return gang.has_unfixable or any(self.sim.left[group] for group in gang.groups if group not in self._elsewhere)
+        left = sum(self.sim.left[group] for group in gang.groups if group not in self._elsewhere)
+        return gang.has_unfixable or left > gang.optional_pods
 
     def _breaks_spread(self, first_placement: int) -> bool:
         sim = self.sim
@@ -140,16 +141,19 @@ class Placer:
         for group in self.groups:
             turns.setdefault(group.gang or group.priority, []).append(group)
         for owner, groups in turns.items():
-            mark = self.supply.mark()
-            probes = list(filter(self.buyer.has_options, owner.probes)) if isinstance(owner, Gang) else []
-            self._buy(groups + probes, way)
-            if isinstance(owner, Gang) and (self._is_incomplete(owner) or any(map(self.sim.left.get, probes))):
-                self.supply.undo(mark)
+            if isinstance(owner, Gang) and not self._can_complete(owner, groups, way):
                 self.blocked.add(owner)
-            elif probes:
-                self.supply.undo(mark)
+            else:
                 self._buy(groups, way)
         self._buy([group for group in self.groups if self.sim.links[group].wants and not group.gang], way)
+
+    def _can_complete(self, gang: Gang, groups: list[Group], way: Way) -> bool:
+        mark, probes = self.supply.mark(), list(filter(self.buyer.has_options, gang.probes))
+        with self.supply.over_several_rounds():
+            self._buy(groups + probes, way)
+        is_complete = not self._is_incomplete(gang) and not any(map(self.sim.left.get, probes))
+        self.supply.undo(mark)
+        return is_complete
 
     def _buy(self, groups: list[Group], way: Way) -> None:
         for reach in way.reaches:

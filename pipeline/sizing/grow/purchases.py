@@ -311,6 +311,15 @@ class _PoolReview:
         reason = f"{hosts[0].name} was bought for it and cannot take it: {', '.join(causes)}"
         self._fail(identity, hosts, reason, is_certain=self._lacks_declared_label(group) or self._stock.pool.counts)
 
+    def strays(self, group: Group) -> list[str]:
+        """Nodes that came without their labels, whoever they were for. They stay, and are of no use to the group."""
+        hosts = ((host, self._nodes[host.name]) for host in self._stock.pool.hosts)
+        return [
+            host.name
+            for host, past in hosts
+            if past.adopted and not past.used and not group.rule.admits(host.labels, host.taints)
+        ]
+
     def _lacks_declared_label(self, group: Group) -> bool:
         """Whether the config promised a label that none of the pool's nodes has had."""
         pool = self._stock.pool
@@ -327,7 +336,8 @@ def _restrict(
     identity = group.identity
     failures = {stock: own.failures[identity] for stock, own in reviews.items() if identity in own.failures}
     tries = [nodes for failure in failures.values() for nodes in failure.tries]
-    useless = sorted(name for nodes in tries for name in nodes)
+    strays = (name for stock in failures for name in reviews[stock].strays(group))
+    useless = sorted({*strays, *(name for nodes in tries for name in nodes)})
     # The cause may be the cluster's and not the pool's, so the next pool too must show that it does better.
     is_wary = any(failure.tries and not (failure.lifted or failure.excused) for failure in failures.values())
     busy = next((stock for stock in reviews if review.is_open(stock, group)), None)

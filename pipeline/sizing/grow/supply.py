@@ -1,6 +1,7 @@
 """Where further nodes can come from: those on their way, then new ones, within the limits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from itertools import chain, cycle, islice, repeat
 from typing import NamedTuple
@@ -95,6 +96,8 @@ class Supply:
         self.openings: list[Opening] = []
         self.new_rows: set[int] = set()
         self.fillers: set[int] = set()
+        self.freeing: set[int] = set()  # Ready nodes whose room counts on pods that are about to end
+        self._most_at_once = policy.max_nodes_per_scale_up
         for row in inventory.upcoming_rows:
             host, load = sim.hosts[row], sim.tables.loads.get(sim.hosts[row].name)
             if not host.offers_room:
@@ -113,8 +116,15 @@ class Supply:
         return {
             "max": MAX_NODES if most is None else most - stock.size,
             "max_nodes_total": MAX_NODES if total is None else total - self._nodes - bought,
-            "max_nodes_per_scale_up": self._policy.max_nodes_per_scale_up - bought,
+            "max_nodes_per_scale_up": self._most_at_once - bought,
         }
+
+    @contextmanager
+    def over_several_rounds(self) -> Iterator[None]:
+        """For trying whether a gang can be completed. The caller undoes what it buys."""
+        self._most_at_once += _MOST_IMAGINED
+        yield
+        self._most_at_once = self._policy.max_nodes_per_scale_up
 
     def can_buy(self, stock: Stock) -> int:
         return 0 if stock.stop else max(0, min(self._limits(stock).values()))

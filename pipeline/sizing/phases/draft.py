@@ -21,7 +21,7 @@ OUT_OF_TIME = Limit("work_budget", "the round ran out of its budget of work; it 
 
 
 def incomplete(gang: Gang, cause: str) -> Limit:
-    return Limit("gang_incomplete", f"workload {gang.key} needs all of its pods placed, and {cause}")
+    return Limit("gang_incomplete", f"{gang.name} needs all of its pods placed, and {cause}")
 
 
 @dataclass

@@ -54,6 +54,8 @@ def _blame_limits(
         limit = refused[stock] if stock in refused else limits.get(culprit or "", OUT_OF_TIME)
         if group.gang and group.gang in draft.blocked:
             cause = limit.reason if stock else "a limit stops the rest"
+            if stock and not is_hopeless:
+                group.gang.stopped_by = limit.code
             limit = incomplete(group.gang, "some of its pods fit no pool" if is_hopeless else cause)
         draft.limit(group, count, limit, pool)
 

@@ -13,7 +13,7 @@ def believe_the_scheduler(draft: Draft) -> None:
         verdicts = draft.verdicts[group]
         if not (verdicts and verdicts[0][0].code == "room_exists" and group.pods and could_be_cured(group)):
             continue
-        if (pool := _pool_to_grow(draft, group)) is None:
+        if group.gang in draft.blocked or (pool := _pool_to_grow(draft, group)) is None:
             continue
         pod, count = group.pods[0].key, verdicts[0][1]
         since = draft.notes.stuck_since[pod] = draft.history.stuck_since.get(pod, draft.clock.now)

@@ -17,6 +17,7 @@ class Notes:
 
     empty_since: dict[str, int] = field(default_factory=dict)
     stuck_since: dict[str, int] = field(default_factory=dict)
+    freeing_since: dict[str, int] = field(default_factory=dict)
     seats: Seats = field(default_factory=dict)
     unseated: list[str] = field(default_factory=list)
     put_off: dict[str, PutOff] = field(default_factory=dict)

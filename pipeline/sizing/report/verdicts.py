@@ -14,7 +14,7 @@ from pipeline.sizing.simulate.simulation import Placement, Simulation
 # By code and pool: one of the hosts, and the number of pods.
 Placed = dict[tuple[str, str | None], tuple[Host, int]]
 
-_ORDER = ("room_exists", "room_after_scale_up", "node_upcoming", "new_node")
+_ORDER = ("room_exists", "room_after_scale_up", "room_being_freed", "node_upcoming", "new_node")
 _UNIVERSAL = ("cpu", "memory", "ephemeral-storage")
 
 
@@ -40,6 +40,8 @@ def tally_placements(
             host = sim.hosts[row]
             is_ready = host.state == "ready" or (not group.pods and _takes_already(sim, host, group))
             code = on_ready if is_ready else "new_node" if row in supply.new_rows else "node_upcoming"
+            if row in supply.freeing and (group.gang or position >= on_ready_at_once):
+                code = "room_being_freed"
             first, pods = own.get((code, host.pool)) or (host, 0)
             own[code, host.pool] = first, pods + count
     return found
@@ -53,6 +55,13 @@ def placed_verdicts(sim: Simulation, group: Group, placed: Placed) -> list[tuple
     for (code, pool), (host, count) in in_order:
         if code == "new_node":
             verdict = Verdict("needs_node", code, partial(wording.need, sim, group, count, host), pool)
+        elif code == "room_being_freed":
+            verdict = Verdict(
+                "waiting_for_preemption",
+                code,
+                f"it fits {host.name} once the pods that are ending there are gone",
+                pool,
+            )
         elif code == "node_upcoming":
             verdict = Verdict(
                 "waiting_for_node",

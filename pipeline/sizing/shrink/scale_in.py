@@ -107,7 +107,8 @@ class ScaleIn:
 
     def _blind_spot(self, pool: Pool) -> Stay | None:
         needed = ["PersistentVolumeClaim", *["PersistentVolume"] * (pool.rules.local_volumes == "keep")]
-        needed += ["Workload", "ResourceFlavor"] * bool(self._policy.admission_checks)
+        needed += ["Workload", "ResourceFlavor"] * self._policy.answers_gangs
+        needed += ["ProvisioningRequest", "PodTemplate"] * bool(self._policy.provisioning_classes)
         kind = next((kind for kind in needed if kind in self._history.unwatched), None)
         return Stay("kind_unwatched", f"a {kind} may need it, and they cannot be watched") if kind else None
 
