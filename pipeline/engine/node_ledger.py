@@ -46,8 +46,8 @@ def see_nodes(
         tainted = any(taint.key == REMOVAL for taint in node.taints)
         past.removed = past.removed and (node.ready != "True" or tainted)
         past.tainted = (clock.now if past.tainted is None else past.tainted) if tainted else None
-        _see_pool_label(history, past, pool_of(node.labels, config) or "", config)
         young = clock.now - past.born < config.policy.provision_timeout
+        _see_pool_label(history, past, pool_of(node.labels, config) or "", config, young)
         _see_taints(history, past, node, young, clock.now)
         if before and before.labels != node.labels:
             _see_labels(past, before, node, young)
@@ -104,10 +104,11 @@ def _see_labels(past: NodePast, before: Node, node: Node, young: bool) -> None:
             del past.edited_labels[key]
 
 
-def _see_pool_label(history: History, past: NodePast, label: str, config: LoggedConfig) -> None:
+def _see_pool_label(history: History, past: NodePast, label: str, config: LoggedConfig, young: bool) -> None:
     """The provider of a live pool counts a node whatever is done to its label, and so must we."""
     is_held = past.pool in config.pools and config.pools[past.pool].live
-    if past.adopted and label:
+    # A late label corrects our inference. Much later, one that names no configured pool is an edit by hand.
+    if past.adopted and label and (young or label in config.pools):
         past.adopted, is_held = False, False
     if label != past.pool and not is_held:
         past.pool = label

@@ -230,5 +230,7 @@ def test_an_unlabelled_node_whose_pod_had_gone_counts_among_the_useless_ones():
     lab.result("general")
     lab.put(*(node(name, pool="", created=lab.ts) for name in ("second", "third")))
     lab.wait(20 * MINUTE)
+    lab.put(node("stray", pool="quarantine", created=lab.ts))
+    lab.wait(HOUR)
     assert max(lab.targets()) == len(lab.plan().pools["general"].pool.hosts)
     assert lab.code("web-0") == "purchase_failed"
