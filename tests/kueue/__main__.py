@@ -53,9 +53,7 @@ def play_mixed(folder, kafka, seed, jobs):
         run = mixed.MixedRun(site, seed)
         problems = run.play(jobs)
         hours = ", ".join(f"{run.seconds[state] / 3600:.2f} {state}" for state in ("busy", "idle", "booting"))
-        print(
-            f"{len(run.finished())} jobs finished in {run.seconds['run']:.0f} s, and {len(run.impossible)} could never run"
-        )
+        print(f"{len(run.finished())} jobs finished in {run.seconds['run']:.0f} s; {len(run.impossible)} are too large")
         print(f"GPU node-hours: {hours}\nwrong: {problems or 'nothing'}")
     return problems
 
