@@ -131,6 +131,10 @@ def workload(name, number, cpu="3", check="Pending", admitted=False, namespace="
     }
 
 
+def kueue_object(kind, name, **spec):
+    return {"apiVersion": manifests.KUEUE, "kind": kind, "metadata": {"name": name, "namespace": "shop"}, "spec": spec}
+
+
 def taint(key, value=""):
     return [{"key": key, "value": value, "effect": "NoSchedule"}]
 

@@ -90,7 +90,7 @@ class World:
 
     def submit(self, name, pods):
         manifest = workload(name, pods, namespace="default")
-        manifest["status"]["admissionChecks"].append({"name": "budget", "state": "Pending"})
+        manifest["status"]["admissionChecks"].append({"name": "budget", "state": "Ready"})
         self.cluster.create(manifest)
         self.api.call(
             "PATCH", f"/apis/{KUEUE}/namespaces/default/workloads/{name}/status", {"status": manifest["status"]}
@@ -100,5 +100,5 @@ class World:
         ours, other = self.api.call("GET", f"/apis/{KUEUE}/namespaces/default/workloads/{name}")["status"][
             "admissionChecks"
         ]
-        assert other == {"name": "budget", "state": "Pending"}
+        assert other["state"] == ("Pending" if ours["state"] == "Retry" else "Ready")
         return ours["state"] != "Pending" and ours

@@ -4,6 +4,7 @@ import orjson
 import pytest
 
 from pipeline.audit.replay import Replay
+from pipeline.engine.gang_news import RETRY_AFTER_SECONDS
 from pipeline.model.slim_objects import condition_of
 from pipeline.sim.manifests import CAPI_PATH, KUEUE
 from tests.conftest import events_of, fleetscale, write_json
@@ -87,7 +88,7 @@ def test_a_gang_gets_all_of_its_nodes_or_none_and_release_is_the_way_out(world, 
     )
     world.submit("three", 3)
     retry = wait_for(lambda: world.answer("three"))
-    assert (retry["state"], retry["requeueAfterSeconds"], world.sizes["general"]) == ("Retry", 120, [0])
+    assert (retry["state"], retry["requeueAfterSeconds"], world.sizes["general"]) == ("Retry", RETRY_AFTER_SECONDS, [0])
     world.submit("two", 2)
     assert (wait_for(lambda: world.answer("two"))["state"], len(world.ready_nodes())) == ("Ready", 2)
 

@@ -1,7 +1,7 @@
 from pipeline.model.names import ATOMIC_SCALE_UP, REQUEST_VERSIONS
 from pipeline.model.times import HOUR, MINUTE, format_time
 from pipeline.sim import manifests
-from tests.builders import START, TEMPLATE, Lab, live, node, pod, workload
+from tests.builders import START, TEMPLATE, Lab, kueue_object, live, node, pod, workload
 
 POLICY = {"provisioning_classes": ["best-effort-atomic-scale-up"]}
 WORKER = {
@@ -66,10 +66,6 @@ def test_a_request_at_a_full_pool_stays_open_until_it_expires():
     assert states(lab) == ["waiting"]
     lab.wait(2 * MINUTE)
     assert (states(lab), lab.of("gang")[-1]["code"]) == (["waiting", "failed"], "expired")
-
-
-def kueue_object(kind, name, **spec):
-    return {"apiVersion": manifests.KUEUE, "kind": kind, "metadata": {"name": name, "namespace": "shop"}, "spec": spec}
 
 
 def awaiting_a_domain(name):
