@@ -7,10 +7,12 @@ memory. orjson cannot read in parts, so this hands it one stretch of items at a 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, TextIO
 
 import orjson
 
+from pipeline.inputs.pod_fields import decode_pods
 from pipeline.model.base import InputError
 
 MAX_VALUE_CHARS = 2**32
@@ -103,10 +105,10 @@ class JsonReader:
         self._at += 1
         return char
 
-    def _parsed_up_to(self, end: int, opening: str = "", closing: str = "", skip: int = 0) -> list[Any]:
+    def _parsed_up_to(self, end: int, closing: str = "") -> list[Any]:
         """The one value that the text from here to `end` gives, which is then consumed; none if it is not valid."""
         try:
-            value = orjson.loads(opening + self._text[self._at + skip : end] + closing)
+            value = orjson.loads(self._text[self._at : end] + closing)
         except orjson.JSONDecodeError:
             return []
         self._at = end
@@ -117,8 +119,11 @@ class JsonReader:
         self._look_ahead(2 * _STRETCH)
         if self._singly <= 0 and (start := _ITEM_START.match(self._text, self._at)):
             end = self._text.rfind(start[0], start.end(), self._at + _STRETCH)
-            if end > 0 and (found := self._parsed_up_to(end, "[", "]", skip=start[0].index(",") + 1)):
-                return list(found[0])
+            stretch = f"[{self._text[self._at + start[0].index(',') + 1 : end]}]" if end > 0 else ""
+            with suppress(orjson.JSONDecodeError):
+                items: list[Any] = decode_pods(stretch) or orjson.loads(stretch)
+                self._at = end
+                return items
             self._singly = _STRETCH
         return []
 

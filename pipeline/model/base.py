@@ -57,3 +57,7 @@ def bump[K](counts: dict[K, int], key: K, step: int) -> None:
         counts[key] = total
     else:
         del counts[key]
+
+
+# Makes a NamedTuple from all of its fields, three times as fast as calling its class. That counts with thousands.
+make = tuple.__new__

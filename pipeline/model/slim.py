@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 from typing import Any
 
 import orjson
@@ -225,7 +225,7 @@ class Slimmer:
 
     def _shape_of(self, pod: Json, changes: list[Json]) -> str:
         metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
-        inputs = blake2b(_shape_inputs(metadata, spec, status), digest_size=16).digest()
+        inputs = sha256(_shape_inputs(metadata, spec, status)).digest()
         shape_id = self._shape_ids.get(inputs, "")
         if shape_id not in self._shape_users:
             try:

@@ -34,6 +34,8 @@ def compact(fields: Json) -> Json:
 
 def text(value: Any) -> str:
     """YAML typed by hand leaves numbers and booleans where Kubernetes has strings."""
+    if type(value) is str:
+        return value
     if isinstance(value, dict | list):
         raise ValueError(f"expected text, found {str(value)[:60]}")
     return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)

@@ -6,14 +6,30 @@ import pytest
 
 from pipeline.inputs import json_reader
 from pipeline.inputs.objects import read_entries
+from pipeline.inputs.pod_fields import decode_pods
 from pipeline.model.base import InputError
-from tests.builders import node, pod
+from pipeline.model.slim import Slimmer
+from tests.builders import fixture_lines, node, pod
 
 # Two owners, and a text, that look like the start of the next item.
 OWNERS = [{"apiVersion": "v1", "kind": "Node", "name": name, "uid": name} for name in "ab"]
 TRAP = {"ownerReferences": OWNERS, "annotations": {"note": '},{"apiVersion":"v1","kind" é]}'}}
 OBJECTS = [*(node(f"n{n}") for n in range(20)), *(pod(f"p{n}", metadata=TRAP if n % 7 else {}) for n in range(100))]
 UNTYPED = [{key: value for key, value in own.items() if key not in ("kind", "apiVersion")} for own in OBJECTS[20:]]
+
+
+FULL = pod(
+    "full",
+    hostNetwork=True,
+    overhead={"cpu": "1"},
+    resources={"requests": {"memory": "1Gi"}},
+    preemptionPolicy="Never",
+    schedulerName="other",
+    schedulingGroup={"podGroupName": "ring"},
+    resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "one"}],
+    volumes=[{"name": "a", "ephemeral": {}}, {"name": "b", "hostPath": {"path": "/"}}],
+)
+FULL["status"] |= {"resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": "made"}], "nominatedNodeName": "n1"}
 
 
 def listed(items, kind="List", **options):
@@ -23,6 +39,10 @@ def listed(items, kind="List", **options):
 @pytest.fixture(autouse=True, params=[300, 4000])
 def short_stretches(monkeypatch, request):
     monkeypatch.setattr(json_reader, "_STRETCH", request.param)
+
+
+def slimmed(objects):
+    return [Slimmer().put(obj["kind"], obj) for obj in objects]
 
 
 def read(tmp_path, text):
@@ -44,7 +64,14 @@ FORMS = {
 
 @pytest.mark.parametrize(("text", "objects"), FORMS.values(), ids=list(FORMS))
 def test_every_object_is_read_once(tmp_path, text, objects):
-    assert [entry.obj for entry in read(tmp_path, text)] == objects
+    assert slimmed(entry.obj for entry in read(tmp_path, text)) == slimmed(objects)
+
+
+def test_pods_lose_no_field_that_is_read():
+    recorded = [line["object"] for name in ("pod-events", "story") for line in fixture_lines(name)]
+    typed = [own for case in fixture_lines("sizing") for own in case["items"]]
+    pods = [own for own in (*recorded, *typed, FULL) if own["kind"] == "Pod"]
+    assert slimmed(decode_pods(json.dumps(pods))) == slimmed(pods)
 
 
 def test_places_count_through_the_parts(tmp_path):

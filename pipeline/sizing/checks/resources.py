@@ -18,16 +18,24 @@ from pipeline.sizing.demand.groups import Group
 Vector = tuple[int, ...]
 
 
+def as_array(vectors: Sequence[Vector]) -> Numbers:
+    """With a row for each. `np.array` takes twice as long."""
+    return np.fromiter(chain.from_iterable(vectors), np.int64).reshape(len(vectors), -1)
+
+
 def pods_that_fit(size: Vector, room: Vector) -> int:
     return min(available // amount for available, amount in zip(room, size, strict=True) if amount)
 
 
 class Resources(Check):
     def prepare(self, groups: list[Group]) -> Iterable[Group]:
-        asked = [group.shape.amounts if not group.needs else dict(group.requests) for group in groups]
+        asked = [group.shape.amounts if not group.needs else dict(sorted(group.requests)) for group in groups]
         self.names = sorted(set().union(*asked))
-        zeros = [0] * len(self.names)
-        self.sizes = {group: tuple(map(own.get, self.names, zeros)) for group, own in zip(groups, asked, strict=True)}
+        # Amounts are sorted by name, so those that have every resource are a vector already.
+        self.sizes = {
+            group: tuple(own.values()) if len(own) == len(self.names) else self.vector(own)
+            for group, own in zip(groups, asked, strict=True)
+        }
         self._free = self._measure_room()  # by resource and row
         self._preemptible = self._measure_expendable() if groups and self.rows.tables.expendable else None
         return groups
@@ -115,8 +123,7 @@ class Resources(Check):
         """As `charge`, with one array operation for them all."""
         groups, row_lists, count_lists = zip(*placements, strict=True)
         rows, counts = (np.fromiter(chain.from_iterable(lists), np.int64) for lists in (row_lists, count_lists))
-        sizes = np.fromiter(chain.from_iterable(map(self.sizes.__getitem__, groups)), np.int64)
-        sizes = np.repeat(sizes.reshape(len(groups), -1), list(map(len, row_lists)), axis=0)
+        sizes = np.repeat(as_array(list(map(self.sizes.__getitem__, groups))), list(map(len, row_lists)), axis=0)
         for position, free in enumerate(self._free):
             np.subtract.at(free, rows, sizes[:, position] * counts)
 

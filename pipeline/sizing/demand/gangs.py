@@ -41,6 +41,7 @@ class Gangs:
         self._queues = Queues(tables)
         self._our_checks = self._queues.our_checks(policy)
         self._workloads = {} if {*history.unwatched} & {"Workload", "ResourceFlavor"} else tables.objects["Workload"]
+        self.has_workloads = bool(self._workloads)
         self.by_subject: dict[str, Gang] = {}
         self._read([] if "ProvisioningRequest" in history.unwatched else requests.open_requests(tables, policy))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Final, NamedTuple
 
 from pipeline.model.base import Json, clip
@@ -115,7 +114,7 @@ class Gang:
         return bool(self.pending_checks or self.parked_checks) or self.awaits_domain or has_open_request
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Group:
     """Pods that the scheduler cannot tell apart. Where they go is the simulation's to know.
 
@@ -131,6 +130,7 @@ class Group:
     pods: Final[list[WaitingPod]]  # oldest first; none for pods that do not wait
     gang: Final[Gang | None]
     nominated: Final[str]
+    _identity: str = ""
 
     @classmethod
     def of(cls, shape: Shape, needs: Needs, count: int, created: int = 0, gang: Gang | None = None) -> Group:
@@ -154,10 +154,11 @@ class Group:
             return self.gang.subject
         return self.shape.owner_name or f"pod/{self.pods[0].key}"
 
-    @cached_property
+    @property
     def identity(self) -> str:
         """Stays the same from round to round while the scheduling fields do."""
-        return likeness(self.shape, self.rule)
+        self._identity = self._identity or likeness(self.shape, self.rule)
+        return self._identity
 
     @property
     def name(self) -> str:

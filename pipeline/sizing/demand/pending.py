@@ -48,7 +48,7 @@ def _early_verdict(cohort: Cohort, tables: Tables, history: History, gangs: Gang
         return Verdict("unknown", "engine_error", f"it is set aside: {cause}")
     if gates:
         return Verdict("gated", "scheduling_gates", f"it waits on the scheduling gate {some(list(gates), 5)}")
-    if gangs.is_stopped(shape):
+    if gangs.has_workloads and gangs.is_stopped(shape):
         return Verdict(
             "gated", "workload_stopped", "its Workload is evicted, deactivated or over, so it will be deleted"
         )
@@ -80,7 +80,8 @@ def _selected_label_keys(tables: Tables, future: list[Group]) -> list[str]:
 
 
 def _rank(group: Group) -> tuple[int, bool, int, str]:
-    return (-group.priority, not group.nominated, group.created, group.pods[0].key if group.pods else group.owner)
+    priority = group.shape.rules.priority or 0
+    return (-priority, not group.nominated, group.created, group.pods[0].key if group.pods else group.owner)
 
 
 def _leaving(gangs: Gangs, find_needs: FindNeeds) -> dict[Group, dict[str, int]]:
@@ -111,7 +112,7 @@ def find_demand(
             reserved = nominated if found.name == "waiting_for_preemption" else ""
             settled[Group.waiting(pods.copy(), nominated=reserved)] = found
             continue
-        gang = gangs.of(shape)
+        gang = gangs.of(shape) if gangs.has_workloads or shape.gang else None
         labels = tuple(map(shape.labels.get, label_keys)) if label_keys else ()
         key: object = (shape.scheduling_fields, found, gang, labels)
         if key in alike:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from pipeline.model.base import make
 from pipeline.sizing.checks.resources import Vector, pods_that_fit
 from pipeline.sizing.checks.tallies import PER_NODE
 from pipeline.sizing.demand.groups import Group
@@ -46,7 +47,7 @@ def _rivals_for_zones(sim: Simulation, groups: list[Group]) -> list[Group]:
 
 def as_item(sim: Simulation, group: Group) -> Item:
     if group not in sim.links:
-        return Item(sim.sizes[group], sim.left[group])
+        return make(Item, (sim.sizes[group], sim.left[group], 0, 0))
     links = sim.links[group]
     feeds, avoids = (sum({t.bit for t in tallies if t.key in PER_NODE}) for tallies in (links.feeds, links.avoids))
     return Item(sim.sizes[group], sim.left[group], feeds, avoids)
@@ -153,9 +154,9 @@ class Buyer:
         sim = self._sim
         if sim.spare:
             groups = sorted(groups, key=self._hardest_first)
-        for group in groups:
-            # Real pods have been offered the Ready nodes already.
-            if (sim.spare or not group.pods) and not self._budget.is_spent:
+        # Real pods have been offered the Ready nodes already.
+        for group in groups if sim.spare else [group for group in groups if not group.pods]:
+            if not self._budget.is_spent:
                 seat(sim, group, sim.open)
         return [group for group in groups if self._left[group]]
 
@@ -166,10 +167,11 @@ class Buyer:
             return
         twins, patterns = self._best_packing([as_item(self._sim, group) for group in groups], stocks)
         rows = self._supply.open_evenly(twins, node_count(patterns), reach)
-        placements, start = [], 0
+        placements, start = list[Placement](), 0
         for nodes, contents in patterns:
             if own := rows[start : start + nodes]:
-                placements += [Placement(groups[item], own, [count] * len(own)) for item, count in contents.items()]
+                each = {count: [count] * len(own) for count in set(contents.values())}
+                placements += [make(Placement, (groups[item], own, each[count])) for item, count in contents.items()]
             start += nodes
         self._sim.place_all(placements)
 
@@ -196,7 +198,7 @@ class Buyer:
         ):
             if packings and ((bound, name) > min(packings)[:2] or self._budget.is_spent):
                 break
-            patterns = pack(items, rooms[first])
+            patterns = pack(items, rooms[first], totals)
             self._sim.budget.spent += packing_work(len(items), patterns)
             packings.append((score({first: node_count(patterns)}), name, first, patterns))
         _, _, first, patterns = min(packings)

@@ -5,12 +5,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from operator import le
 from typing import NamedTuple
 
-import numpy as np
-
 from pipeline.model.names import INSTANCE_TYPE
 from pipeline.model.objects import NodeRule
 from pipeline.model.quantity import is_accelerator
-from pipeline.sizing.checks.resources import Vector
+from pipeline.sizing.checks.resources import Vector, as_array
 from pipeline.sizing.cluster.pools import Pool, owner_labels
 from pipeline.sizing.cluster.templates import Host
 from pipeline.sizing.demand.groups import Group
@@ -146,7 +144,7 @@ class PoolChoice:
                 by_rule[group.shape.rules].append(group)
         for rules, own in by_rule.items():
             if len(own) >= _MANY_GROUPS and (kinds := self._kinds_admitting(rules.node)).samples:
-                sizes = np.array([sim.sizes[group] for group in own], dtype=np.int64)
+                sizes = as_array(list(map(sim.sizes.__getitem__, own)))
                 takes = [(sizes <= self.rooms[host]).all(axis=1).tolist() for host in kinds.samples]
                 sim.budget.spent += len(own) * (1 + len(kinds.samples) // 10)
                 self._options.update(zip(own, map(kinds.options_where, zip(*takes, strict=True)), strict=True))

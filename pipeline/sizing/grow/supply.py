@@ -6,7 +6,7 @@ from enum import Enum
 from itertools import chain, cycle, islice, repeat
 from typing import NamedTuple
 
-from pipeline.model.base import plural
+from pipeline.model.base import make, plural
 from pipeline.model.config import MAX_NODES, Policy
 from pipeline.sizing.cluster.history import Clock, History
 from pipeline.sizing.cluster.pools import Pool
@@ -243,8 +243,7 @@ class Supply:
         if new := stock.new - new_before:
             self._note_bought(stock, new)
             self.new_rows.update(rows[-new:])
-        # Three times as fast as calling Opening, which counts with thousands of nodes.
-        self.openings += map(tuple.__new__, repeat(Opening), zip(repeat(stock), zones, rows))
+        self.openings += map(make, repeat(Opening), zip(repeat(stock), zones, rows))
         return rows
 
     def _add_to_simulation(self, count: int) -> None:

@@ -102,9 +102,9 @@ class Draft:
     def finish(self) -> Plan:
         sim = self.sim
         for group in self.groups:
-            for verdict, _ in self.verdicts[group]:
+            for verdict, _ in (verdicts := self.verdicts[group]):
                 if verdict.pool and verdict.name != "fits_existing":
-                    self.pools[verdict.pool].groups[group] = self.verdicts[group]
+                    self.pools[verdict.pool].groups[group] = verdicts
         empty_in = Counter(sim.hosts[row].pool for row in self.supply.empty_fillers())
         pools = {name: pool.finish(empty_in[name]) for name, pool in self.pools.items()}
         gangs, work = self.demand.gangs, sim.budget.spent

@@ -9,7 +9,7 @@ from pipeline.sizing.report import wording
 
 
 def believe_the_scheduler(draft: Draft) -> None:
-    for group in draft.groups:
+    for group in draft.groups if draft.on_ready_nodes else ():
         verdicts = draft.verdicts[group]
         if not (verdicts and verdicts[0][0].code == "room_exists" and group.pods and could_be_cured(group)):
             continue

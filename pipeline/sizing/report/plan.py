@@ -37,5 +37,7 @@ class Plan:
 
     def verdicts(self) -> Iterator[tuple[Verdict, list[WaitingPod]]]:
         for group, verdicts in self.groups.items():
-            for verdict, _, pods in verdict_runs(group, verdicts) if group.pods else ():
-                yield verdict, pods
+            if len(verdicts) == 1 and verdicts[0][1] == len(group.pods):
+                yield verdicts[0][0], group.pods
+            elif group.pods:
+                yield from ((verdict, pods) for verdict, _, pods in verdict_runs(group, verdicts))

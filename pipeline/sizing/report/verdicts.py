@@ -1,5 +1,6 @@
 """Reads each group's verdicts off the simulation."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ from pipeline.sizing.cluster.templates import Host
 from pipeline.sizing.demand.groups import Group, Verdict
 from pipeline.sizing.grow.supply import Supply
 from pipeline.sizing.report import wording
+from pipeline.sizing.report.pool_plan import Verdicts
 from pipeline.sizing.simulate.simulation import Placement, Simulation
 
 # By code and pool: one of the hosts, and the number of pods.
@@ -47,6 +49,24 @@ def tally_placements(
     return found
 
 
+def _needs_node(sim: Simulation, group: Group, count: int, host: Host) -> Verdict:
+    return Verdict("needs_node", "new_node", partial(wording.need, sim, group, count, host), host.pool)
+
+
+def verdicts_of_placed(sim: Simulation, supply: Supply, on_ready_at_once: int) -> Iterator[tuple[Group, Verdicts]]:
+    """For all of the simulation's placements. Most groups of a large round have one, on a single new node."""
+    others, others_at_once = [], 0
+    for position, placement in enumerate(sim.placements):
+        group, rows, counts = placement
+        if counts[0] == group.count and rows[0] in supply.new_rows:
+            yield group, [(_needs_node(sim, group, counts[0], sim.hosts[rows[0]]), counts[0])]
+        else:
+            others.append(placement)
+            others_at_once += position < on_ready_at_once
+    for group, placed in tally_placements(sim, supply, others, others_at_once).items():
+        yield group, placed_verdicts(sim, group, placed)
+
+
 def placed_verdicts(sim: Simulation, group: Group, placed: Placed) -> list[tuple[Verdict, int]]:
     verdicts = []
     in_order = (
@@ -54,7 +74,7 @@ def placed_verdicts(sim: Simulation, group: Group, placed: Placed) -> list[tuple
     )
     for (code, pool), (host, count) in in_order:
         if code == "new_node":
-            verdict = Verdict("needs_node", code, partial(wording.need, sim, group, count, host), pool)
+            verdict = _needs_node(sim, group, count, host)
         elif code == "room_being_freed":
             verdict = Verdict(
                 "waiting_for_preemption",

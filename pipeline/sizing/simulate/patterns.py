@@ -6,14 +6,13 @@ the counts allow, so the cost follows the number of groups and not of pods.
 """
 
 from bisect import bisect_right
-from itertools import chain
 from math import sumprod
-from operator import le, sub
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.sizing.checks.resources import Vector
+from pipeline.sizing.checks.resources import Vector, as_array
 
 # A search for a pod that fits tries this many neighbours in size before its steps grow.
 _CLOSE_TRIES = 6
@@ -42,7 +41,8 @@ class Pattern(NamedTuple):
 class _Shelf(NamedTuple):
     """The items that are heaviest in one resource."""
 
-    resource: int
+    shift: int  # of that resource's field
+    scale: float  # turns its amounts into shares of a node
     items: list[int]  # smallest first
     amounts: list[int]
 
@@ -61,27 +61,39 @@ def lower_bound(totals: Vector, room: Vector) -> int:
 
 
 def total_size(items: list[Item]) -> Vector:
-    counts = [item.pods for item in items]
-    return tuple([int(sumprod(column, counts)) for column in zip(*[item.size for item in items], strict=True)])
+    sizes, counts = [item.size for item in items], [item.pods for item in items]
+    return tuple([int(sumprod(map(itemgetter(column), sizes), counts)) for column in range(len(sizes[0]))])
 
 
 class _Packer:
-    def __init__(self, items: list[Item], room: Vector, balanced: bool) -> None:
-        self._items, self._room = items, room
-        self._sizes = [item.size for item in items]
-        self._left = [item.pods for item in items]
-        self._totals = list(total_size(items))
-        self._scale = [1 / max(available, 1) for available in room]
-        sizes = np.fromiter(chain.from_iterable(self._sizes), np.int64).reshape(len(items), -1)
-        shares = sizes * self._scale
+    """Each size is held in one integer, with a field for each resource, so that one subtraction tries a pod.
+
+    In a node's room, a guard bit tops each field. A pod fits if taking it away borrows from none of them.
+    """
+
+    def __init__(self, items: list[Item], totals: Vector, room: Vector, balanced: bool) -> None:
+        self._items, self._room, self._totals = items, room, list(totals)
+        vectors, left, self._item_feeds, self._item_avoids = zip(*items, strict=True)
+        self._left = list(left)
+        sizes = as_array(vectors)
+        width = max(*room, int(sizes.max())).bit_length()
+        self._shifts, self._field = [(width + 1) * position for position in range(len(room))], (1 << width) - 1
+        places = [1 << shift for shift in self._shifts]
+        self._sizes = [int(sumprod(vector, places)) for vector in vectors]
+        self._guards = sum(places) << width
+        self._empty = int(sumprod(room, places)) + self._guards
+        scale = [1 / max(available, 1) for available in room]
+        shares = sizes * scale
         heaviest = shares.argmax(axis=1)
         self._shelf_of = heaviest.tolist()
         self._shelves: dict[int, _Shelf] = {}
         for resource in sorted(set(self._shelf_of)):
             members = np.flatnonzero(heaviest == resource)[::-1]
             members = members[np.lexsort((shares[members].sum(axis=1), sizes[members, resource]))]
-            self._shelves[resource] = _Shelf(resource, members.tolist(), sizes[members, resource].tolist())
-        largest_first = np.argsort(-shares.sum(axis=1), kind="stable").tolist()
+            amounts = sizes[members, resource].tolist()
+            self._shelves[resource] = _Shelf(self._shifts[resource], scale[resource], members.tolist(), amounts)
+        is_ordered = not balanced or any(self._item_avoids)
+        largest_first = np.argsort(-shares.sum(axis=1), kind="stable").tolist() if is_ordered else []
         self._fixed_order = [] if balanced else largest_first
         self._solitary: dict[int, list[int]] = {}  # items that exclude each other, by the bits that they share
         for index in largest_first:
@@ -96,7 +108,7 @@ class _Packer:
         return patterns
 
     def _next_pattern(self) -> Pattern:
-        self._free, self._feeds, self._avoids = self._room, 0, 0
+        self._free, self._feeds, self._avoids = self._empty, 0, 0
         self._contents: dict[int, int] = {}
         most_repeats = self._take_urgent() if self._solitary_left else None
         for index in self._fixed_order:
@@ -113,9 +125,8 @@ class _Packer:
                 self._solitary_left[bits] -= nodes
                 if not self._solitary_left[bits]:
                     del self._solitary_left[bits]
-        self._totals = [
-            total - nodes * (had - has) for total, had, has in zip(self._totals, self._room, self._free, strict=True)
-        ]
+        used = [(self._empty - self._free) >> shift & self._field for shift in self._shifts]
+        self._totals = [total - nodes * own for total, own in zip(self._totals, used, strict=True)]
         return Pattern(nodes, contents)
 
     def _take_urgent(self) -> int:
@@ -133,20 +144,20 @@ class _Packer:
 
     def _fill(self) -> None:
         shelves = [shelf for shelf in self._shelves.values() if shelf.items]
-        scale, sizes, items = self._scale, self._sizes, self._items
+        sizes, field, guards = self._sizes, self._field, self._guards
         while shelves:
-            free, feeds, avoids = self._free, self._feeds, self._avoids
-            shelf = shelves[0]
+            free, feeds, avoids, most = self._free, self._feeds, self._avoids, -1.0
             for other in shelves:
-                if free[other.resource] * scale[other.resource] > free[shelf.resource] * scale[shelf.resource]:
-                    shelf = other
-            position, misses = bisect_right(shelf.amounts, free[shelf.resource]) - 1, 0
+                if (share := (free >> other.shift & field) * other.scale) > most:
+                    shelf, most = other, share
+            shift, _, members, amounts = shelf
+            position, misses = bisect_right(amounts, free >> shift & field) - 1, 0
             while position >= 0:
-                index = shelf.items[position]
-                if not all(map(le, sizes[index], free)):
+                index = members[position]
+                if (free - sizes[index]) & guards != guards:
                     misses += 1
                     position -= 1 if misses < _CLOSE_TRIES else 1 + position // 4
-                elif items[index].avoids & feeds or items[index].feeds & avoids:
+                elif self._item_avoids[index] & feeds or self._item_feeds[index] & avoids:
                     position -= 1
                 else:
                     self._take(index, position)
@@ -155,15 +166,13 @@ class _Packer:
                 shelves.remove(shelf)
 
     def _can_take(self, index: int) -> bool:
-        item = self._items[index]
-        barred = item.avoids & self._feeds or item.feeds & self._avoids
-        return self._left[index] > 0 and not barred and all(map(le, item.size, self._free))
+        barred = self._item_avoids[index] & self._feeds or self._item_feeds[index] & self._avoids
+        return self._left[index] > 0 and not barred and (self._free - self._sizes[index]) & self._guards == self._guards
 
     def _take(self, index: int, position: int | None = None) -> None:
-        size, _, feeds, avoids = self._items[index]
-        self._free = tuple(map(sub, self._free, size))
-        self._feeds |= feeds
-        self._avoids |= avoids
+        self._free -= self._sizes[index]
+        self._feeds |= self._item_feeds[index]
+        self._avoids |= self._item_avoids[index]
         self._contents[index] = self._contents.get(index, 0) + 1
         self._use_up(index, 1, position)
 
@@ -175,9 +184,10 @@ class _Packer:
             del shelf.items[position], shelf.amounts[position]
 
 
-def pack(items: list[Item], room: Vector) -> list[Pattern]:
-    """Every item must fit an empty node."""
-    patterns = _Packer(items, room, balanced=True).run()
-    if len(items) <= _FEW_ITEMS and node_count(patterns) > lower_bound(total_size(items), room):
-        return min(patterns, _Packer(items, room, balanced=False).run(), key=node_count)
+def pack(items: list[Item], room: Vector, totals: Vector | None = None) -> list[Pattern]:
+    """Every item must fit an empty node. `totals` is their `total_size`, if the caller has it."""
+    totals = totals or total_size(items)
+    patterns = _Packer(items, totals, room, balanced=True).run()
+    if len(items) <= _FEW_ITEMS and node_count(patterns) > lower_bound(totals, room):
+        return min(patterns, _Packer(items, totals, room, balanced=False).run(), key=node_count)
     return patterns

@@ -183,8 +183,11 @@ class Simulation:
     def place_all(self, placements: list[Placement]) -> None:
         if placements:
             self.resources.charge_all(placements)
-        for placement in placements:
-            self._charge_others(*placement)
+        for group, rows, counts in placements:
+            if group in self.links or group in self._further:
+                self._charge_others(group, rows, counts)
+            else:
+                self.left[group] -= sum(counts)
         self.placements += placements
 
     def undo_to(self, placements: int) -> None:
