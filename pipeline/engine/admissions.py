@@ -16,7 +16,7 @@ _FIRST_REST = 2 * SECOND  # it doubles each time that a Workload is parked
 _LONGEST_REST = 5 * MINUTE
 # In its queue it may preempt others, or get another flavor.
 _RETURNS_ANYWAY = 10 * MINUTE
-_NOT_OUR_WAIT = ("other_check", "other_flavor", "kind_unwatched")
+_NOT_OUR_WAIT = ("other_check", "other_flavor", "taking_turns", "kind_unwatched")
 
 
 class Checks:

@@ -3,6 +3,7 @@
 from pipeline.engine.decisions import REISSUE_AFTER
 from pipeline.engine.memory import Answer, Link, Memory
 from pipeline.engine.output import Output
+from pipeline.model.base import Json
 from pipeline.model.events import Admission, CheckState, GangNews, GangState
 from pipeline.sizing.cluster.history import Clock
 from pipeline.sizing.demand.groups import Gang
@@ -26,10 +27,6 @@ class Teller:
 
     def of_checks(self, gang: Gang) -> Answer:
         return self._answer(gang.subject, f"{gang.uid} {gang.reserved_at}")
-
-    def of_request(self, gang: Gang) -> Answer:
-        assert gang.request
-        return self._answer(f"provisioningrequest/{gang.request['key']}", gang.request["uid"])
 
     def _is_news(self, answer: Answer, state: str, repeats: bool = True) -> bool:
         is_due = repeats and not self._link.recording and self._clock.passed(answer.at, REISSUE_AFTER)
@@ -61,12 +58,14 @@ class Teller:
             for check in gang.retrying_checks or gang.pending_checks or gang.parked_checks:
                 self._emit(gang.subject, gang.uid, check, gang.reserved_at, state, standing)
 
-    def tell_request(self, gang: Gang, state: GangState, standing: Standing) -> None:
-        assert gang.request
-        is_waiting = state == "waiting"
-        repeats = not is_waiting or "Accepted" not in gang.request["true_since"]
-        if self._is_news(self.of_request(gang), f"{state} {standing.code}" if is_waiting else state, repeats):
-            self._emit(f"provisioningrequest/{gang.request['key']}", gang.request["uid"], None, None, state, standing)
+    def tell_request(self, request: Json, state: GangState, standing: Standing) -> None:
+        subject, is_waiting = f"provisioningrequest/{request['key']}", state == "waiting"
+        answer, repeats = (
+            self._answer(subject, request["uid"]),
+            not is_waiting or "Accepted" not in request["true_since"],
+        )
+        if self._is_news(answer, f"{state} {standing.code}" if is_waiting else state, repeats):
+            self._emit(subject, request["uid"], None, None, state, standing)
 
     def _emit(
         self, subject: str, uid: str, check: str | None, reserved_at: str | None, state: GangState, standing: Standing

@@ -33,33 +33,35 @@ def _forget(history: History, plan: Plan, tables: Tables) -> None:
             del history.gangs[subject]
 
 
-def _watch_domain(standing: Standing, past: GangPast, clock: Clock) -> None:
+def _watch_domain(gang: Gang, standing: Standing, past: GangPast, clock: Clock) -> None:
     if standing.state == "ready" and past.room_since is None:
         past.room_since = clock.now
         clock.passed(clock.now, DOMAIN_PATIENCE)
-    elif standing.code == "nodes_booting" or clock.passed(past.room_since, DOMAIN_HOLD):
+    elif standing.state != "ready" and (not gang.obstacle or clock.passed(past.room_since, DOMAIN_HOLD)):
         past.room_since = None
 
 
 def answer_gangs(memory: Memory, link: Link, plan: Plan, config: LoggedConfig, clock: Clock, out: Output) -> None:
     history, teller = memory.history, Teller(memory, link, clock, out)
     checks = Checks(plan, config, clock, teller)
-    standings = {gang: standing_of(plan, gang, history) for gang in plan.gangs if gang.is_asking or gang.request}
+    standings = {gang: standing_of(plan, gang, history) for gang in plan.gangs if gang.is_asking or gang.requests}
     asking = {gang: own for gang, own in standings.items() if gang.is_asking and not gang.awaits_domain}
     standings |= take_turns(plan, asking, history, clock)
     for gang, standing in standings.items():
         past, is_promised = _past_of(history, gang), False
         if standing.is_held:
-            clock.passed(clock.now, SECOND * (past.held_at is None))  # Another flavor may now have its turn.
+            clock.passed(clock.now, SECOND * (past.held_at is None))  # Another job or flavor may now have its turn.
             past.held_at = clock.now
+        elif not gang.obstacle:
+            past.held_at = None
         if gang.parked_checks:
             checks.review_parked(gang, past)
         elif gang.awaits_domain:
-            _watch_domain(standing, past, clock)
+            _watch_domain(gang, standing, past, clock)
         if gang.pending_checks:
             is_promised = checks.answer(gang, standing, past)
-        if gang.request:
-            is_promised |= answer_request(plan, gang, gang.request, standing, clock, teller)
+        for request in gang.requests:
+            is_promised |= answer_request(plan, gang, request, standing, clock, teller)
         if not is_promised and gang.is_asking:
             past.promised_at = None
         elif is_promised and past.promised_at is None:

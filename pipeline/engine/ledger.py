@@ -32,6 +32,8 @@ def _past(history: History, pool: str) -> PoolPast:
 
 
 def see_config(history: History, config: LoggedConfig) -> None:
+    for gang in history.gangs.values():
+        gang.room_since = None
     for name in sorted({*history.pools, *config.pools}):
         past, rules = _past(history, name), config.pools.get(name)
         if (own := digest(rules.model_dump(exclude={"paused"})) if rules else "") != past.config:

@@ -1,8 +1,8 @@
 import pytest
 
 from pipeline.engine.gang_news import RETRY_AFTER_SECONDS
-from pipeline.model.names import KUEUE_POD_SET, KUEUE_WORKLOAD
-from pipeline.model.times import DAY, MINUTE, SECOND
+from pipeline.model.names import KUEUE_POD_SET, KUEUE_WORKLOAD, ZONE
+from pipeline.model.times import DAY, MINUTE, SECOND, format_time
 from pipeline.sim import manifests
 from tests.builders import GPU, TEMPLATE, Lab, live, node, owned_by, pod, pods, taint, workload
 
@@ -157,10 +157,9 @@ def test_an_elastic_job_gets_nodes_only_for_what_it_grows_by():
 
 
 def test_room_of_victims_that_never_end_is_given_up_on():
-    ending = {"annotations": {KUEUE_WORKLOAD: "low"}, "deletionTimestamp": "2027-01-04T12:00:00Z"}
     waiting = pod("high-0", metadata={"annotations": {KUEUE_WORKLOAD: "high"}})
     high = workload("high", 1, check="Ready", admitted=True)
-    lab = Lab(node("n1"), pod("low-0", on="n1", metadata=ending), high, waiting, pools={"general": live()})
+    lab = Lab(node("n1"), ending("low-0", "n1"), high, waiting, pools={"general": live()})
     assert (lab.code("high-0"), lab.targets()) == ("room_being_freed", [1])
     lab.wait(16 * MINUTE)
     assert lab.targets() == [1, 2]
@@ -208,3 +207,51 @@ POD_GROUPS = [
 def test_a_native_pod_group_gets_at_least_its_min_count_or_nothing(known, target):
     lab = Lab(*known, *pods("ring", 8, schedulingGroup={"podGroupName": "ring"}), pools={"general": live(max=5)})
     assert lab.targets() == [target]
+
+
+def ending(name, on, cpu="3"):
+    return pod(
+        name, cpu, on=on, metadata={"annotations": {KUEUE_WORKLOAD: "low"}, "deletionTimestamp": "2027-01-04T12:00:00Z"}
+    )
+
+
+def test_a_job_that_fits_beside_an_ending_pod_does_not_wait_for_it():
+    lab = Lab(node("n1"), ending("low-0", "n1", "100m"), workload("train", 1), policy=POLICY, pools={"general": live()})
+    assert answers(lab) == [("Ready", "capacity_ready")]
+
+
+def test_an_ending_pod_without_an_owner_upsets_no_later_gang():
+    lab = Lab(
+        node("n1"), pod("low-0", on="n1"), workload("a", 2), workload("b", 2), policy=POLICY, pools={"general": live()}
+    )
+    lab.result("general")
+    lab.put(ending("low-0", "n1"), workload("c", 3))
+    assert (answers(lab), lab.targets()) == ([], [5, 7])
+
+
+UNPROVEN = {
+    "a zone that was not seen": (asking_for({"cpu": "1"}, nodeSelector={ZONE: "b"}), live()),
+    "a size that the config contradicts": (asking_for({"cpu": "8"}), live(template={"allocatable": {"cpu": "16"}})),
+}
+
+
+@pytest.mark.parametrize(("job", "pool"), UNPROVEN.values(), ids=list(UNPROVEN))
+def test_what_nodes_have_not_shown_is_no_proof(job, pool):
+    assert answers(Lab(job, node("n1", zone="a"), policy=POLICY, pools={"general": pool})) == [
+        ("Retry", "no_pool_fits")
+    ]
+
+
+def test_a_stream_of_small_jobs_does_not_starve_a_large_one():
+    def job(name, cpu):
+        made = workload(name, 1, cpu)
+        made["metadata"]["creationTimestamp"] = format_time(lab.ts)
+        return made
+
+    lab = Lab(*(node(f"n{n}") for n in range(5)), policy=POLICY, pools={"general": live()})
+    lab.put(job("small-0", "100m"))
+    lab.put(job("large", "3"))
+    for number in range(1, 6):
+        lab.wait(5 * SECOND)
+        lab.put(job(f"small-{number}", "100m"))
+    assert lab.of("admission", subject="workload/shop/large", state="Ready")

@@ -1,7 +1,7 @@
 from pipeline.model.names import ATOMIC_SCALE_UP, REQUEST_VERSIONS
 from pipeline.model.times import HOUR, MINUTE, format_time
 from pipeline.sim import manifests
-from tests.builders import START, TEMPLATE, Lab, kueue_object, live, node, pod, workload
+from tests.builders import START, TEMPLATE, Lab, kueue_object, live, node, pod, taint, workload
 
 POLICY = {"provisioning_classes": ["best-effort-atomic-scale-up"]}
 WORKER = {
@@ -68,8 +68,8 @@ def test_a_request_at_a_full_pool_stays_open_until_it_expires():
     assert (states(lab), lab.of("gang")[-1]["code"]) == (["waiting", "failed"], "expired")
 
 
-def awaiting_a_domain(name):
-    made = workload(name, 2)
+def awaiting_a_domain(name, pods=2):
+    made = workload(name, pods)
     message = "couldn't assign flavors to pod set main: no topology domains at level: rack"
     made["status"] = {"conditions": [{"type": "QuotaReserved", "status": "False", "message": message}]}
     return made
@@ -98,3 +98,31 @@ def test_nodes_that_kueue_will_not_use_go_and_are_not_bought_again():
     lab.delete("Node", "n1", "n2")
     lab.wait(2 * HOUR)
     assert (lab.targets(), lab.shard.clusters["lab"].memory.held_gangs["workload/shop/a"].code) == ([2, 0], "no_domain")
+
+
+def test_a_topology_aware_job_that_is_too_large_keeps_no_other_from_its_nodes():
+    lab = Lab(
+        *topology_aware_queue(30), awaiting_a_domain("a", 10), awaiting_a_domain("b"), pools={"general": live(max=4)}
+    )
+    lab.wait(MINUTE)
+    assert lab.targets() == [0, 2]
+
+
+def test_room_that_others_take_first_says_nothing_against_a_domain():
+    lab = Lab(*topology_aware_queue(6), awaiting_a_domain("a", 1), node("n1"), pools={"general": live(max=1)})
+    lab.put(pod("other", on="n1"))
+    lab.wait(10 * MINUTE)
+    assert lab.shard.clusters["lab"].memory.held_gangs["workload/shop/a"].code == "max"
+
+
+def test_a_passing_taint_fails_no_request():
+    outside = node("static-1", pool=""), node("static-2", pool="", taints=taint("maintenance"))
+    assert states(Lab(WORKER, request(4), *outside, policy=POLICY, pools={"general": live(max=2)})) == ["waiting"]
+
+
+def test_each_request_of_a_workload_is_answered():
+    job, requests = workload("train", 1), [request(1), request(1)]
+    for name, made in zip("ab", requests, strict=True):
+        made["metadata"] |= {"name": name, "uid": name, "ownerReferences": manifests.owned_by(job)}
+    lab = Lab(job, *requests, node("n1"), policy=POLICY, pools={"general": live()})
+    assert [event["uid"] for event in lab.of("gang", state="provisioned")] == ["a", "b"]

@@ -46,24 +46,25 @@ class Gangs:
         self._read([] if "ProvisioningRequest" in history.unwatched else requests.open_requests(tables, policy))
 
     def _read(self, open_requests: list[Json]) -> None:
-        by_workload = {requests.workload_uid(request): request for request in open_requests}
+        by_workload: dict[str, list[Json]] = {}
+        for request in open_requests:
+            by_workload.setdefault(requests.workload_uid(request), []).append(request)
         is_aware = any(flavor.get("topology") for flavor in self._tables.objects["ResourceFlavor"].values())
         listed = sorted(self._workloads.items()) if self._policy.answers_gangs or is_aware else ()
         read = ((workload, Conditions(workload["object"])) for _, workload in listed)
         unfinished = [(workload, conditions) for workload, conditions in read if not conditions.is_true("Finished")]
         failed = requests.failed_workloads(self._tables, self._policy)
         for workload, conditions in unfinished:
-            self._reserve(workload, conditions, by_workload.get(workload["uid"]))
+            self._reserve(workload, conditions, by_workload.get(workload["uid"], []))
             if workload["uid"] in failed:
                 self._note_backoff(workload, conditions)
-        for workload, flavors in awaiting_domains(unfinished, self._tables):
+        for workload, flavors in awaiting_domains(unfinished, self._tables, self._was_held):
             self._await_domain(workload, flavors)
         self._prefer_first_flavors()
-        for request in open_requests:
-            if not requests.workload_uid(request):
-                gang = self._add(f"provisioningrequest/{request['key']}", request["uid"])
-                requests.attach(gang, request)
-                requests.add_templates(gang, request, self._tables, self._future)
+        for request in by_workload.get("", ()):
+            gang = self._add(f"provisioningrequest/{request['key']}", request["uid"])
+            requests.attach(gang, [request])
+            requests.add_templates(gang, request, self._tables, self._future)
 
     @property
     def future(self) -> list[Group]:
@@ -72,6 +73,10 @@ class Gangs:
     def _past(self, gang: Gang) -> GangPast:
         past = self._history.gangs.get(gang.subject)
         return past if past and past.uid == gang.uid else GangPast(gang.uid)
+
+    def _was_held(self, workload: Json) -> bool:
+        past = self._history.gangs.get(f"workload/{workload['key']}")
+        return past is not None and not self._clock.passed(past.held_at, FIRST_BACKOFF)
 
     def _add(self, subject: str, uid: str = "", workload: Json | None = None) -> Gang:
         gang = self.by_subject[subject] = Gang(subject, uid, workload)
@@ -112,30 +117,25 @@ class Gangs:
         overdue = not admitted or clock.passed(clock.moment_of(parse_time(admitted)), self._policy.provision_timeout)
         return not overdue and not conditions.is_true("PodsReady")
 
-    def _reserve(self, workload: Json, conditions: Conditions, request: Json | None) -> None:
+    def _reserve(self, workload: Json, conditions: Conditions, own_requests: list[Json]) -> None:
         """A Workload that waits on our check or on a request of ours, or that has just stopped waiting."""
         states = {own["name"]: own.get("state") for own in entries(workload["object"], "status", "admissionChecks")}
         ours = {name: state for name, state in states.items() if name in self._our_checks}
         if parked := sorted(name for name, state in ours.items() if state == "Retry"):
             self._keep_parked(workload, parked)
             return
-        is_asked = bool(ours or request) and set(states.values()) <= {"Pending", "Ready"}
+        is_asked = bool(ours or own_requests) and set(states.values()) <= {"Pending", "Ready"}
         if not (is_asked and self._expects_pods(workload, conditions)):
-            if request:  # Its booking must still be ended.
-                self._add_workload(workload).request = request
+            if own_requests:  # Their bookings must still be ended.
+                self._add_workload(workload).requests = own_requests
             return
         if workload["uid"] in self._parents:
             return  # Its children stand for it.
         gang = self._add_workload(workload)
         gang.pending_checks = sorted(name for name, state in ours.items() if state == "Pending")
         gang.reserved_at = _reserved_at(conditions)
-        if request:
-            requests.attach(gang, request)
-        gang.is_promised |= not gang.is_asking
-        gang.may_buy |= bool(ours)
-        others = [
-            name for name, state in states.items() if state == "Pending" and not self._is_about_nodes(name, request)
-        ]
+        requests.attach(gang, own_requests)
+        others = [name for name, state in states.items() if state == "Pending" and not self._is_about_nodes(name, gang)]
         if others:
             reason = f"its nodes are bought once the admission check {some(others)} is Ready, so that none sits idle"
             gang.obstacle = Obstacle("other_check", reason)
@@ -154,9 +154,13 @@ class Gangs:
             gang = self.by_subject.get(f"workload/{workload['key']}") or self._add_workload(workload)
             gang.retrying_checks, gang.reserved_at = retrying[:1], _reserved_at(conditions)
 
-    def _is_about_nodes(self, check: str, request: Json | None) -> bool:
+    def _is_about_nodes(self, check: str, gang: Gang) -> bool:
         controller = self._queues.controller(check)
-        return check in self._our_checks or controller == KUEUE_PROVISIONING or (bool(request) and controller is None)
+        return (
+            check in self._our_checks
+            or controller == KUEUE_PROVISIONING
+            or (bool(gang.requests) and controller is None)
+        )
 
     def _keep_parked(self, workload: Json, checks: list[str]) -> None:
         gang = self._add_workload(workload)
@@ -194,7 +198,7 @@ class Gangs:
                     name for given in assignments_of(gang.workload) for name in (given.get("flavors") or {}).values()
                 }
                 place = next((index for index, name in enumerate(order) if name in own), len(order))
-                was_held = not self._clock.passed(self._past(gang).held_at, FIRST_BACKOFF)
+                was_held = self._was_held(gang.workload)
                 families.setdefault(parent["uid"], []).append(
                     (not gang.is_promised, was_held, place, gang.subject, gang)
                 )

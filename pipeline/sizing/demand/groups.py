@@ -83,7 +83,7 @@ class Gang:
     pending_checks: list[str] = field(default_factory=list)
     reserved_at: str | None = None
     parked_checks: list[str] = field(default_factory=list)  # ours that say Retry
-    request: Json | None = None
+    requests: list[Json] = field(default_factory=list)  # Kueue makes one for each provisioning check
     retrying_checks: list[str] = field(default_factory=list)  # its request has failed, and it still holds its quota
     awaits_domain: bool = False  # Kueue gives it no quota until it finds a topology domain with room
 
@@ -110,7 +110,7 @@ class Gang:
 
     @property
     def is_asking(self) -> bool:
-        has_open_request = self.request is not None and "Provisioned" not in self.request["true_since"]
+        has_open_request = any("Provisioned" not in request["true_since"] for request in self.requests)
         return bool(self.pending_checks or self.parked_checks) or self.awaits_domain or has_open_request
 
 
@@ -152,7 +152,7 @@ class Group:
     def owner(self) -> str:
         if not self.pods and self.gang:
             return self.gang.subject
-        return self.shape.owner_name or f"pod/{self.pods[0].key}"
+        return self.shape.owner_name or (f"pod/{self.pods[0].key}" if self.pods else f"shape/{self.shape.id}")
 
     @property
     def identity(self) -> str:

@@ -31,9 +31,12 @@ def workload_uid(request: Json) -> str:
     return owner["uid"] if owner and owner["kind"] == "Workload" else ""
 
 
-def attach(gang: Gang, request: Json) -> None:
-    gang.request, gang.may_buy = request, request["request_class"] != CHECK_CAPACITY
-    gang.is_promised |= "Provisioned" in request["true_since"]
+def attach(gang: Gang, requests: list[Json]) -> None:
+    """Call once the gang has its checks."""
+    gang.requests = requests
+    gang.is_promised |= not gang.is_asking
+    if requests and not gang.pending_checks:
+        gang.may_buy = any(request["request_class"] != CHECK_CAPACITY for request in requests)
 
 
 def add_templates(gang: Gang, request: Json, tables: Tables, future: FuturePods) -> None:

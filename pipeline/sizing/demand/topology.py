@@ -1,7 +1,7 @@
 """Workloads of topology-aware queues, which get no quota until Kueue sees nodes with room for them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from pipeline.diagnose.workload_cause import flavors_short_of_quota, waits_for_topology
 from pipeline.diagnose.workload_fields import Conditions, field, string
@@ -36,11 +36,13 @@ def _queue_order(workload: Json) -> tuple[int, int, str]:
     return -(field(int, workload["object"], "spec", "priority") or 0), workload["created"], workload["key"]
 
 
-def awaiting_domains(unfinished: list[tuple[Json, Conditions]], tables: Tables) -> Iterator[tuple[Json, list[str]]]:
+def awaiting_domains(
+    unfinished: list[tuple[Json, Conditions]], tables: Tables, was_held: Callable[[Json], bool]
+) -> Iterator[tuple[Json, list[str]]]:
     """Each with the flavors that it could have.
 
     Kueue has found that each alone would get quota. Beyond a queue's first, they count only while its nominal quota
-    holds them all.
+    holds them all. One that cannot get nodes takes none of it.
     """
     aware = {name for name, flavor in tables.objects["ResourceFlavor"].items() if flavor.get("topology")}
     waiting = [entry for entry in unfinished if waits_for_topology(entry[1])] if aware else []
@@ -61,6 +63,7 @@ def awaiting_domains(unfinished: list[tuple[Json, Conditions]], tables: Tables) 
                 )
             ]
         if quotas and workload["object"]["spec"].get("active") is not False:
-            served.add(queue)
-            usage.update({(queue, quotas[0]["flavor"], name): amount for name, amount in totals.items()})
+            if not was_held(workload):
+                served.add(queue)
+                usage.update({(queue, quotas[0]["flavor"], name): amount for name, amount in totals.items()})
             yield workload, [quota["flavor"] for quota in quotas]

@@ -16,10 +16,13 @@ _NO_ROOM = Verdict("limited", "no_room", "Ready nodes have no room for all of it
 
 
 def seat_gangs(draft: Draft) -> None:
+    sim, supply = draft.sim, draft.supply
+    for name, since in draft.history.freeing_since.items():
+        if name in sim.tables.loads and any(name in shape.leaving for shape in sim.tables.loads[name].shapes):
+            draft.notes.freeing_since[name] = since
     if not (gangs := [gang for gang in draft.demand.gangs if gang.groups]):
         return
-    sim, supply = draft.sim, draft.supply
-    _lift_leaving_pods(draft)
+    lifted = _lift_leaving_pods(draft)
     being_freed = np.zeros_like(sim.inventory.ready)
     being_freed[sorted(supply.freeing)] = True
     rooms = [sim.inventory.ready & ~being_freed, *[being_freed] * bool(supply.freeing)]
@@ -40,6 +43,7 @@ def seat_gangs(draft: Draft) -> None:
     supply.undo(start)
     for placement in seats:
         sim.place(*placement)
+    _put_back_where_not_needed(draft, lifted)
     draft.groups = [group for group in draft.groups if group in draft.verdicts and not _only_asks(draft, group)]
     draft.on_ready_nodes = len(sim.placements)
 
@@ -49,16 +53,29 @@ def _turn(gang: Gang) -> tuple[bool, bool, int, int, str]:
     return bool(gang.parked_checks), not gang.is_promised, -first.priority, first.created, gang.subject
 
 
-def _lift_leaving_pods(draft: Draft) -> None:
+def _lift_leaving_pods(draft: Draft) -> dict[int, dict[Group, int]]:
     """Room that preempted pods are about to free is room, unless they seem to be stuck."""
-    sim, clock = draft.sim, draft.clock
+    sim, clock, lifted = draft.sim, draft.clock, dict[int, dict[Group, int]]()
     for group, nodes in draft.demand.leaving.items():
         for name, count in sorted(nodes.items()):
             row = sim.inventory.rows.get(name)
             since = draft.notes.freeing_since[name] = draft.history.freeing_since.get(name, clock.now)
             if row is not None and sim.inventory.ready[row] and not clock.passed(since, draft.policy.provision_timeout):
                 sim.evict(group, row, count)
-                draft.supply.freeing.add(row)
+                lifted.setdefault(row, {})[group] = count
+    draft.supply.freeing.update(lifted)
+    return lifted
+
+
+def _put_back_where_not_needed(draft: Draft, lifted: dict[int, dict[Group, int]]) -> None:
+    """A gang that fits beside the ending pods need not wait for them."""
+    sim = draft.sim
+    for (row, groups), free in zip(lifted.items(), sim.resources.free_on(list(lifted)), strict=True):
+        theirs = sum(np.multiply(sim.resources.sizes[group], count) for group, count in groups.items())
+        if np.all(theirs <= np.array(free)):
+            draft.supply.freeing.remove(row)
+            for group, count in groups.items():
+                sim.place(group, [row], [count])
 
 
 def _pods_left(draft: Draft, groups: list[Group]) -> int:

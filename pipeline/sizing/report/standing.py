@@ -60,11 +60,14 @@ def _by_verdicts(plan: Plan, gang: Gang) -> Standing:
         return Standing("ready", "capacity_ready", "Ready nodes have room for all of its pods")
     if unfixable := next((verdict for verdict in lacking if verdict.name == "unfixable"), None):
         return Standing("impossible", unfixable.code, unfixable.brief)
+    for verdict in lacking:
+        if verdict.name == "unknown" and verdict.pool and is_ours(plan, verdict.pool):
+            return Standing("held", verdict.code, verdict.reason, verdict.pool)
     ours = [
         verdict
         for verdict in lacking
         if verdict.code in ("work_budget", "no_room", "room_being_freed")
-        or (verdict.pool and verdict.name != "unknown" and is_ours(plan, verdict.pool))
+        or (verdict.pool and is_ours(plan, verdict.pool))
     ]
     if not ours:
         reason = f"the nodes that it lacks would not come from a live pool: {lacking[0].reason}"
