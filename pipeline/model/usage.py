@@ -4,6 +4,8 @@ A pod's change only goes into a short journal. The sums are brought up to date w
 for them, so neither a change nor a round does any work for each node.
 """
 
+from itertools import repeat
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -61,15 +63,14 @@ class Usage:
             if len(self._journal) > _LONGEST_JOURNAL:
                 self._catch_up()
 
-    def _add(self, resource: str, slots: NDArray[np.int64]) -> None:
-        sums = self._sums[resource] = with_room_for(self._sums[resource], len(self._slots) + len(self._released))
-        amounts = [shape.amounts.get(resource, 0) * pods for _, shape, pods in self._journal]
-        np.add.at(sums, slots, np.array(amounts, dtype=np.int64))
-
     def _catch_up(self) -> None:
-        slots = np.array([entry[0] for entry in self._journal], dtype=np.int64)
-        for resource in self._sums:
-            self._add(resource, slots)
+        slots, shapes, pods = zip(*self._journal, strict=True) if self._journal else ((), (), ())
+        rows, counts = np.array(slots, dtype=np.int64), np.array(pods, dtype=np.int64)
+        asked = [shape.amounts for shape in shapes]
+        for resource, sums in self._sums.items():
+            sums = self._sums[resource] = with_room_for(sums, len(self._slots) + len(self._released))
+            amounts = np.fromiter(map(dict.get, asked, repeat(resource), repeat(0)), np.int64, len(asked))
+            np.add.at(sums, rows, amounts * counts)
         self._journal.clear()
 
     def requested(self, resources: list[str], slots: NDArray[np.int64]) -> NDArray[np.int64]:
