@@ -234,3 +234,14 @@ def test_an_unlabelled_node_whose_pod_had_gone_counts_among_the_useless_ones():
     lab.wait(HOUR)
     assert max(lab.targets()) == len(lab.plan().pools["general"].pool.hosts)
     assert lab.code("web-0") == "purchase_failed"
+
+
+def test_pods_that_a_wave_of_nodes_leaves_over_get_theirs_together():
+    lab = Lab(*pods("web", 3), pools={"general": live()})
+    lab.result("general")
+    lab.put(pod("small-0", cpu="900m", created=lab.ts))
+    lab.wait(MINUTE)
+    lab.put(node("n1", created=lab.ts), pod("other", cpu="4", on="n1"))
+    assert lab.targets() == [3]
+    lab.wait(25 * SECOND)
+    assert lab.targets() == [3, 4]

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from itertools import groupby
 from operator import le
 
+from pipeline.model.times import SECOND
 from pipeline.sizing.cluster.history import NEVER
 from pipeline.sizing.demand.groups import Group
 from pipeline.sizing.grow.attempts import Placer
@@ -75,12 +76,19 @@ def let_the_scheduler_finish(draft: Draft) -> None:
         return
     if not (sim.placements or sim.inventory.upcoming_rows or any(untried)):
         return
-    starts = sim.inventory.start_times
+    starts, clock, settle = sim.inventory.start_times, draft.clock, draft.policy.settle
+
+    def has_just_started(since: int, within: int) -> bool:
+        first = bisect_right(starts, since)
+        return first < len(starts) and not clock.passed(starts[first], within)
+
     for group in (group for group in draft.groups if sim.left[group] and not group.gang):
         purchases = (past.purchases.get(group.identity) for past in history.pools.values())
         bought = [own.last for own in purchases if own and not own.is_trial]
-        first = bisect_right(starts, max(bought)) if bought else len(starts)
-        if first < len(starts) and not draft.clock.passed(starts[first], 2 * draft.policy.settle):
+        # A burst's nodes start over some time, and each leaves other pods over. A pod that has just come never waits.
+        newest = clock.moment_of(group.pods[-1].created + SECOND)
+        is_in_wave = sim.inventory.upcoming_rows and has_just_started(newest, 4 * settle)
+        if is_in_wave or (bought and has_just_started(max(bought), 2 * settle)):
             refused = draft.purchases.refused.setdefault(group, {})
             refused |= {stock: _BEING_FILLED for stock in draft.choice.options(group) if stock not in refused}
 
