@@ -15,13 +15,16 @@ from pipeline.model.times import SECOND, parse_time
 
 FILE = click.Path(readable=False, allow_dash=True)
 
+at_time = flag("--now", type=options.TIME, help="Set the clock, and read a recording only up to this time.")
+of_server = flag("--server", metavar="URL", help="Ask a running pipeline about its whole fleet.")
+
 
 @click.command()
 @click.argument("files", nargs=-1, type=FILE, metavar="[FILE]...")
 @options.clusters
 @options.namespace
 @options.output
-@flag("--now", type=options.TIME, help="Set the clock, and read a recording only up to this time.")
+@at_time
 def plan(
     files: tuple[str, ...],
     config_path: str | None,
@@ -67,8 +70,8 @@ def plan(
 @options.namespace
 @options.output
 @click.option("-A", "--all-namespaces", is_flag=True, help="The default; accepted as kubectl's habit.")
-@flag("--now", type=options.TIME, help="Set the clock, and read a recording only up to this time.")
-@flag("--server", metavar="URL", help="Ask a running pipeline about its whole fleet.")
+@at_time
+@of_server
 @options.token_file
 @flag("--data", type=options.PATH, default=options.DEFAULT_DATA, help="The audit directory, for --decision and --at.")
 @flag("--decision", metavar="ID", help="Rebuild what stood behind a past decision.")
@@ -177,8 +180,8 @@ def _explain_here(
 @click.argument("files", nargs=-1, type=FILE, metavar="[FILE]...")
 @options.clusters
 @options.output
-@flag("--now", type=options.TIME, help="Set the clock, and read a recording only up to this time.")
-@flag("--server", metavar="URL", help="Ask a running pipeline about its whole fleet.")
+@at_time
+@of_server
 @options.token_file
 def savings(
     files: tuple[str, ...],

@@ -74,7 +74,8 @@ def let_the_scheduler_finish(draft: Draft) -> None:
     untried = (verdict.name == "not_tried" for verdict in draft.demand.settled.values())
     if not any(past.purchases for past in history.pools.values()):
         return
-    if not (sim.placements or sim.inventory.upcoming_rows or any(untried)):
+    more_to_come = sim.inventory.upcoming_rows or any(stock.asked for stock in draft.supply.stocks.values())
+    if not (sim.placements or more_to_come or any(untried)):
         return
     starts, clock, settle = sim.inventory.start_times, draft.clock, draft.policy.settle
 
@@ -87,7 +88,7 @@ def let_the_scheduler_finish(draft: Draft) -> None:
         bought = [own.last for own in purchases if own and not own.is_trial]
         # A burst's nodes start over some time, and each leaves other pods over. A pod that has just come never waits.
         newest = clock.moment_of(group.pods[-1].created + SECOND)
-        is_in_wave = sim.inventory.upcoming_rows and has_just_started(newest, 4 * settle)
+        is_in_wave = more_to_come and has_just_started(newest, 4 * settle)
         if is_in_wave or (bought and has_just_started(max(bought), 2 * settle)):
             refused = draft.purchases.refused.setdefault(group, {})
             refused |= {stock: _BEING_FILLED for stock in draft.choice.options(group) if stock not in refused}
