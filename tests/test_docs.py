@@ -14,7 +14,7 @@ from pipeline.diagnose.workload_cause import MESSAGE_RULES
 from pipeline.inputs.config_file import load_config
 from pipeline.model.config import Policy, PoolConfig
 from tests.builders import fixture_text
-from tests.conftest import fleetscale
+from tests.conftest import fleetscale, json_lines, write_json
 from tests.stack.processes import FLEETSCALE, wait_for
 
 ROOT = Path(__file__).parents[1]
@@ -71,14 +71,35 @@ def test_the_demo_tells_its_three_stories_as_the_readme_shows(demo):
 
 def test_the_queries_give_what_happened(workspace, monkeypatch):
     monkeypatch.chdir(workspace)
-    pending, to_ready, waits = (duckdb.sql(query).fetchall() for query in blocks("sql"))
+    pending, _, gpus, boots, _, waits = (duckdb.sql(query).fetchall() for query in blocks("sql"))
     assert {row[:3] for row in pending} >= {
         ("shop", "no_pool_fits", 2),
         ("shop", "nominated", 1),
         ("ml", "new_node", 1),
     }
-    assert {row[1]: 40 < row[3] < 80 for row in to_ready} == {"general": True, "gpu": True, "highmem": True}
+    assert [(row[1], 0 < row[4] < 1) for row in gpus] == [("gpu", True)]
+    assert {row[1]: 0 < row[3] < 80 for row in boots} == {"general": True, "gpu": True, "highmem": True}
     assert [(row[2], 70 < row[5] < 90) for row in waits] == [("training", True)]
+
+
+def test_the_query_for_savings_gives_the_demos(demo, tmp_path, monkeypatch):
+    fleetscale("export", demo.data, "--to", tmp_path / "parquet")
+    monkeypatch.chdir(tmp_path)
+    saved = duckdb.sql(blocks("sql")[4]).fetchall()
+    assert [(row[0], row[2] > 0, row[3] == round(0.19 * row[2], 2)) for row in saved] == [("shop", True, True)]
+
+
+def test_the_query_for_costs_adds_up(story, tmp_path, monkeypatch):
+    config = write_json(tmp_path / "priced.yaml", {"pool_label": "pool", "pools": {"general": {"price": 100}}})
+    events = json_lines(
+        fleetscale("run", *story[:2], "--config", config, "--data", tmp_path / "data", "-o", "json").stdout
+    )
+    fleetscale("export", tmp_path / "data", "--to", tmp_path / "parquet")
+    monkeypatch.chdir(tmp_path)
+    costs = {team: cost for team, _, cost in duckdb.sql(blocks("sql")[1]).fetchall() if cost}
+    hours = sum(event["node_hours"] for event in events if event["kind"] == "usage" and event["pool"] == "general")
+    assert {"shop", "unrequested"} <= costs.keys()
+    assert sum(costs.values()) == pytest.approx(100 * hours, abs=0.05)
 
 
 def test_the_plain_consumer_reads_decisions(bus, story, spawn):

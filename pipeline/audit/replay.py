@@ -46,10 +46,10 @@ class Replay:
         self.notes: dict[str, None] = {}
         self.on_break: Callable[[int | None], None] = lambda part: None
 
-    def entries(self, *kinds: str) -> Iterator[tuple[Path, Entry]]:
+    def entries(self, *kinds: str, after: int = 0) -> Iterator[tuple[Path, Entry]]:
         first, total = None, max(self.extents.values())
         for file, last in self.extents.items():
-            for count, entry in enumerate(store.read_entries(file, *kinds, upto=last)):
+            for count, entry in enumerate(store.read_entries(file, *kinds, after=after, upto=last)):
                 first = entry.n if first is None else first
                 if not count % 64:
                     self.progress(entry.n - first, total - first)
@@ -121,5 +121,9 @@ class Replay:
             if self.window.holds(step.out.cluster, step.out.ts):
                 yield from (event for event in step.out.events if event["kind"] in kinds)
 
-    def recorded(self) -> Iterator[tuple[Path, Entry]]:
-        return ((file, entry) for file, entry in self.entries("event") if self.window.holds(entry.cluster, entry.ts))
+    def recorded(self, after: int = 0) -> Iterator[tuple[Path, Entry]]:
+        return (
+            (file, entry)
+            for file, entry in self.entries("event", after=after)
+            if self.window.holds(entry.cluster, entry.ts)
+        )

@@ -109,7 +109,7 @@ def compare(directory: Path, output: str, **window: Any) -> None:
 @flag("--to", type=options.PATH, required=True, help="The directory for the Parquet files.")
 @options.window
 def export(directory: Path, to: Path, **window: Any) -> None:
-    """Write an audit directory's events as Parquet, one table per kind.
+    """Write an audit directory's events as Parquet, one table per kind. Run again, it adds only what is new.
 
     \b
     Example:
@@ -119,7 +119,7 @@ def export(directory: Path, to: Path, **window: Any) -> None:
 
     with _replaying(directory, window) as log:
         rows = export(log, to)
-    table(("FILE", "ROWS"), [(to / f"{kind}.parquet", count) for kind, count in rows.items()])
+    table(("TABLE", "NEW ROWS"), [(to / f"{kind}.parquet", count) for kind, count in rows.items()])
 
 
 @click.command()

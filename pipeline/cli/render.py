@@ -242,6 +242,11 @@ def event_text(event: Printable) -> str:
         return f"{event['subject']}: check {event['check']} is {event['state']}: {event['reason']}"
     if kind == "gang":
         return f"{event['subject']}: {event['state'].replace('_', ' ')}: {event['reason']}"
+    if kind == "node":
+        return f"node/{event['node']}: {event['change']}"
+    if kind == "usage":
+        who = event["namespace"] or "nobody"
+        return f"{event['pool'] or 'no pool'}: {who} requested {event['node_hours']:.2f} node-hours"
     if kind == "drain":
         return f"{event['action']}: {event['reason']}"
     if kind == "config":

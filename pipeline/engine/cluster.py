@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.engine import containment, ledger, node_ledger
+from pipeline.engine import containment, ledger, metering, node_events, node_ledger
 from pipeline.engine.decisions import emit_decisions, reopen_unanswered
 from pipeline.engine.diagnoses import close_all, diagnose_pods, diagnose_workloads
 from pipeline.engine.drains import emit_drains, see_drain_result
@@ -90,6 +90,7 @@ class Cluster:
                 self.memory.actuator_seen = self.memory.now
         elif kind == "retire":
             close_all(self.memory, step.out)
+            self._meter(step.out, is_last=True)
         elif link.uid and record.get("uid") != link.uid:
             code, source = (
                 ("recording_refused", "a recording")
@@ -189,6 +190,8 @@ class Cluster:
         if link.recording or record.get("recording"):
             # Nothing carries over into a recording, or out of one.
             self.memory, link.config = Memory(), {}
+        is_first = self.memory.meter.start is None
+        metering.pass_time(self.memory, record["ts"], is_seen=True, is_recording=False)
         old, self.tables, config = self.tables, self.staged[epoch], link.listings[epoch].config
         self.tables.newly_set_aside = [
             subject for subject in sorted(self.tables.set_aside) if subject not in old.set_aside
@@ -210,7 +213,7 @@ class Cluster:
             self.memory.actuator_seen = self.memory.now
         self.memory.changed = self.memory.urgent = True
         self._inventory = None
-        self._take_news(step, watched=False)
+        self._take_news(step, watched=False, is_first=is_first)
 
     def _report_gap(self, out: Output, expected: int) -> None:
         reason = f"records {expected} to {out.seq - 1} of epoch {out.epoch} are missing"
@@ -232,6 +235,8 @@ class Cluster:
         down, elapsed = record.get("down", []), record["ts"] - link.ts
         could_decide = self.can_decide
         link.next_seq, link.ts, link.down = link.next_seq + 1, record["ts"], down
+        metering.pass_time(memory, link.ts, self.can_decide, link.recording)
+        self._meter(step.out, is_last="last" in record)
         if self.can_decide:
             link.rivals = {}
             if could_decide and elapsed > 0 and (elapsed <= LONGEST_STEP or link.recording):
@@ -251,12 +256,25 @@ class Cluster:
         may_size = self.can_decide and memory.now >= memory.retry_at and not record.get("more")
         step.round_due = may_size and (self._is_round_due() or "last" in record)
 
-    def _take_news(self, step: Step, watched: bool) -> None:
+    def _meter(self, out: Output, is_last: bool) -> None:
+        meter = self.memory.meter
+        if is_last or metering.is_sample_due(meter):
+            metering.sample(meter, self.tables, self.memory.history, self.config)
+        if is_last or metering.is_interval_over(meter):
+            metering.close_interval(meter, out)
+
+    def _take_news(self, step: Step, watched: bool, is_first: bool = False) -> None:
+        """`is_first`: the cluster's first listing, whose nodes are no news."""
         tables, memory = self.tables, self.memory
         if tables.changed_nodes or tables.templates_changed:
             self._inventory = None
             clock = Clock(memory.now, self.link.ts)
+            before = node_events.before_change(tables.changed_nodes, memory.history)
             node_ledger.see_nodes(memory.history, tables, self.config, tables.changed_nodes, clock, watched)
+            if tables.changed_nodes:
+                metering.count_nodes(memory.meter, memory.history)
+            if not is_first:
+                node_events.emit_node_events(before, tables, memory.history, self.config, memory.now, step.out)
         if node_ledger.see_occupied(memory.history, tables.occupied_nodes):
             self._inventory = None
         memory.urgent |= tables.newly_refused or (tables.gangs_changed and self.config.policy.answers_gangs)
@@ -272,6 +290,8 @@ class Cluster:
         if config == self.link.config:
             return
         changed = _changed_paths(self.link.config, config) if self.link.config else []
+        if self.link.config:
+            metering.sample(self.memory.meter, self.tables, self.memory.history, self.config)  # at the old prices
         self.configure(config)
         event: ConfigChange = {
             **out.envelope(),
@@ -293,6 +313,7 @@ class Cluster:
         self.memory.history.consolidation.forget_findings()
         ledger.see_config(self.memory.history, self.config)
         node_ledger.see_membership(self.memory.history, self.tables, self.config, pool_label != self.config.pool_label)
+        metering.count_nodes(self.memory.meter, self.memory.history)
         self.memory.changed = self.memory.urgent = True
         self._inventory = None
 
@@ -371,6 +392,8 @@ class Cluster:
 
     def _consolidate(self, plan: Plan, clock: Clock, out: Output) -> None:
         scene = self.scene(plan, clock)
+        for name in self.tables.unoccupied.intersection(scene.state.run.go) if scene.state.run else ():
+            self.memory.history.nodes[name].was_drained = True
         try:
             orders = consolidate(scene)
         except MemoryError:
@@ -390,14 +413,17 @@ class Cluster:
 
     def classify(self, step: Step) -> None:
         """The third stage: consolidation and diagnoses, for which no decision should wait."""
+        teams = self.config.policy.team_labels
         if step.plan and step.clock:
             self._consolidate(step.plan, step.clock, step.out)
             most = NEVER if self.link.recording else MOST_DIAGNOSES
-            self.memory.changed |= not diagnose_pods(self.memory, self.tables, step.plan, step.clock, most, step.out)
+            self.memory.changed |= not diagnose_pods(
+                self.memory, self.tables, teams, step.plan, step.clock, most, step.out
+            )
             self.memory.wake = min(self.memory.wake, step.clock.wake)
             self.memory.last_work += _WORK_OF_AN_EVENT * len(step.out.events)
             self.memory.failure, self.memory.failures = "", 0
-        diagnose_workloads(self.memory, self.tables, step.workloads, step.out)
+        diagnose_workloads(self.memory, self.tables, teams, step.workloads, step.out)
 
     def _rehearse(self) -> None:
         """A round and all of its wording, with no effect."""

@@ -90,6 +90,10 @@ def emit_decisions(memory: Memory, link: Link, plan: Plan, reopened: dict[str, i
                 "config": digest(link.config),
             }
             out.emit(event)
+            if buys:
+                past.asked_by = event["id"], event["code"]
+            for node in pool_plan.remove if acts else ():
+                memory.history.nodes[node].removed_by = event["id"], event["code"]
             last = memory.issued[name] = Issued(event["id"], key, clock.now, apply, kept)
         if not last.awaits_result:
             past.unanswered_since = None

@@ -12,10 +12,12 @@ from pipeline.model.events import Diagnosis, Ending
 from pipeline.model.objects import WaitingPod
 from pipeline.model.slim import digest
 from pipeline.model.tables import Tables
+from pipeline.model.teams import team_of
 from pipeline.model.times import SECOND, format_time
 from pipeline.sizing import Plan
 from pipeline.sizing.cluster.history import Clock
 from pipeline.sizing.demand.groups import Verdict
+from pipeline.sizing.demand.workload_pods import total_requests
 
 # Every pod is unbound for a moment; only one that no scheduler picks up is news.
 UNTRIED_GRACE = 10 * SECOND
@@ -38,12 +40,14 @@ def _diagnosis(out: Output, kind: str, key: str, told: Told, ended: Ending | Non
         "code": told.code,
         "reason": None,
         "verdict": None,
-        "pool": None,
+        "pool": told.pool,
         "total_nodes": None,
         "reasons": [],
         "queue": None,
         "cause": None,
         "workload": None,
+        "requests": told.requests,
+        "labels": told.labels,
     }
 
 
@@ -52,16 +56,19 @@ def _pod_ending(key: str, told: Told, tables: Tables) -> Ending:
     return "deleted" if uid != told.uid else "bound" if node else "finished" if state == "finished" else "deleted"
 
 
-def _tell_pod(memory: Memory, out: Output, pod: WaitingPod, verdict: Verdict, key: str) -> None:
+def _tell_pod(memory: Memory, out: Output, pod: WaitingPod, team: dict[str, str], verdict: Verdict, key: str) -> None:
     message = classify_message(pod.message or "")
     told = memory.pods[pod.key] = Told(pod.uid, key, pod.created or out.ts, pod.shape.owner_name, verdict.code)
+    told.pool, told.requests, told.labels = verdict.pool, pod.shape.amounts, team
     event = _diagnosis(out, "pod", pod.key, told)
-    event["verdict"], event["reason"], event["pool"] = verdict.name, verdict.reason, verdict.pool
+    event["verdict"], event["reason"] = verdict.name, verdict.reason
     event["total_nodes"], event["reasons"] = message.total_nodes, list(message.reasons)
     out.emit(event)
 
 
-def diagnose_pods(memory: Memory, tables: Tables, plan: Plan, clock: Clock, most: int, out: Output) -> bool:
+def diagnose_pods(
+    memory: Memory, tables: Tables, team_labels: list[str], plan: Plan, clock: Clock, most: int, out: Output
+) -> bool:
     """Returns whether all were told. The rest wait for the next round, so that a burst holds up no other cluster."""
     most += len(out.events)
     waiting = tables.waiting
@@ -87,11 +94,14 @@ def diagnose_pods(memory: Memory, tables: Tables, plan: Plan, clock: Clock, most
                 continue
             if len(out.events) >= most:
                 return False
-            _tell_pod(memory, out, pod, verdict, keys[pod.message])
+            team = team_of(pod.shape.namespace, pod.shape.labels, team_labels, tables)
+            _tell_pod(memory, out, pod, team, verdict, keys[pod.message])
     return True
 
 
-def diagnose_workloads(memory: Memory, tables: Tables, keys: Iterable[str], out: Output) -> None:
+def diagnose_workloads(
+    memory: Memory, tables: Tables, team_labels: list[str], keys: Iterable[str], out: Output
+) -> None:
     for key in sorted(keys):
         workload, last = tables.objects["Workload"].get(key), memory.workloads.get(key)
         if last and (workload is None or workload["uid"] != last.uid):
@@ -102,12 +112,16 @@ def diagnose_workloads(memory: Memory, tables: Tables, keys: Iterable[str], out:
         try:
             summary = workload and summarise_workload(workload["object"])
             if workload and summary and not (last and last.key == digest(summary)):
-                _tell_workload(memory, out, workload, summary, last)
+                shape: Json = next((own["shape"] for own in workload["pod_sets"] if own["shape"]), {})
+                team = team_of(key.partition("/")[0], shape.get("labels", {}), team_labels, tables)
+                _tell_workload(memory, out, workload, team, summary, last)
         except MALFORMED as error:
             out.reject("engine_error", describe(error), f"workload/{key}")
 
 
-def _tell_workload(memory: Memory, out: Output, workload: Json, summary: Json, last: Told | None) -> None:
+def _tell_workload(
+    memory: Memory, out: Output, workload: Json, team: dict[str, str], summary: Json, last: Told | None
+) -> None:
     key, cause, owner = workload["key"], summary["cause"], workload["owner"]
     # A Workload that was admitted before starts a new wait when it is evicted.
     since = (last.since or out.ts if last else workload["created"] or out.ts) if cause else None
@@ -116,6 +130,7 @@ def _tell_workload(memory: Memory, out: Output, workload: Json, summary: Json, l
     if code == "not_evaluated" and last and last.since is not None:
         code = last.code  # Between its last check and its admission, Kueue gives no cause.
     told = memory.workloads[key] = Told(workload["uid"], digest(summary), since, owner_name, code)
+    told.requests, told.labels = dict(total_requests(workload)), team
     if not cause and last and last.since is not None:
         event = _diagnosis(out, "workload", key, last, summary["phase"])
     else:

@@ -26,6 +26,9 @@ class Told:
     since: int | None  # when it began to wait; None if it does not
     owner: str | None
     code: str | None
+    pool: str | None = None
+    requests: dict[str, int] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -47,6 +50,31 @@ class Held:
 
 
 @dataclass
+class Share:
+    """One row of the coming `usage` events."""
+
+    pool: str
+    namespace: str | None
+    labels: dict[str, str]
+    node_hours: float = 0
+    cost: float | None = None
+    resource_hours: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])  # CPUs, GiB and accelerators
+
+
+@dataclass
+class Meter:
+    """The open interval of usage. Its times are the watcher's own."""
+
+    start: int | None = None
+    counted_to: int = 0
+    counted: int = 0  # how much of the interval the cluster was seen
+    sampled_at: int = 0
+    nodes: dict[str, int] = field(default_factory=dict)  # by pool
+    unshared: dict[str, int] = field(default_factory=dict)  # by pool: node-milliseconds since the last sample
+    shares: dict[str, Share] = field(default_factory=dict)
+
+
+@dataclass
 class Memory:
     now: int = 0  # healthy watcher time so far
     history: History = field(default_factory=History)
@@ -55,6 +83,7 @@ class Memory:
     workloads: dict[str, Told] = field(default_factory=dict)
     answers: dict[str, Answer] = field(default_factory=dict)
     held_gangs: dict[str, Held] = field(default_factory=dict)  # by subject
+    meter: Meter = field(default_factory=Meter)
     results: list[str] = field(default_factory=list)  # the latest actuations' ids, to drop repeats
     actuator_seen: int | None = None  # None while it is not known that the actuator reports its presence
     failure: str = ""  # why rounds raise, where no one object is the cause

@@ -60,6 +60,8 @@ def see_occupied(history: History, names: set[str]) -> bool:
         past.used = True
     for name in names:
         history.empty_since.pop(name, None)
+        if name in history.nodes:
+            history.nodes[name].was_drained = False
     return bool(first)
 
 

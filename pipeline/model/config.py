@@ -99,6 +99,9 @@ class Policy(Section):
     startup_taints: list[Name] = []
     admission_checks: list[Name] = []
     provisioning_classes: Annotated[list[RequestClass], _left_out_if([])] = []
+    team_labels: Annotated[
+        list[Annotated[str, AfterValidator(_checked_label)]], Field(max_length=10), _left_out_if([])
+    ] = []
     outage_percent: Annotated[int, Field(ge=0, le=100)] = 45
     outage_nodes: Count = 3
     consolidate: Annotated[bool, _left_out_if(False)] = False

@@ -13,6 +13,7 @@ Time = Annotated[str, "date-time"]
 Action = Literal["scale_up", "scale_down", "hold", "none"]
 CheckState = Literal["Ready", "Retry", "Rejected"]
 GangState = Literal["waiting", "requeue", "evict", "provisioned", "failed", "booking_expired"]
+NodeChange = Literal["registered", "ready", "down", "drained", "gone"]
 Ending = Literal["bound", "admitted", "finished", "deleted", "retired"]
 Mode = Literal["live", "dry_run", "paused", "external"]
 VerdictName = Literal[
@@ -140,6 +141,8 @@ class Diagnosis(Envelope):
     queue: str | None
     cause: Cause | None
     workload: dict[str, Any] | None
+    requests: NotRequired[dict[str, int]]  # a pod's, or all of a Workload's
+    labels: NotRequired[dict[str, str]]  # its `team_labels`
 
 
 ActuationAction = Literal["scale_up", "scale_down", "withdraw", "admission", "gang", "mark", "evict"]
@@ -205,6 +208,37 @@ class Drain(Envelope, OrderFields):
     evictions: list[Eviction]
 
 
+class NodeEvent(Envelope):
+    kind: Literal["node"]
+    change: NodeChange
+    node: str
+    uid: str
+    pool: str | None
+    zone: str | None
+    instance_type: str | None
+    price: float | None
+    boot_seconds: float | None  # from the order, or else from its registration, until it was first Ready
+    lifetime_seconds: float | None
+    decision: str | None  # the id of the one that bought or removed it
+    decision_code: str | None
+
+
+class Usage(Envelope):
+    """What one namespace and team requested of one pool from `start` to `ts`. With no namespace, what nobody did."""
+
+    kind: Literal["usage"]
+    start: Time
+    missing_seconds: float  # of that interval, in which the cluster was not seen and nothing is counted
+    pool: str | None
+    namespace: str | None
+    labels: dict[str, str]
+    node_hours: float
+    cpu_hours: float
+    memory_gib_hours: float
+    accelerator_hours: float
+    cost: float | None
+
+
 class ConfigChange(Envelope):
     kind: Literal["config"]
     revision: str
@@ -228,7 +262,19 @@ class Relist(Envelope):
 
 # What an actuator acts on, and all that goes to a topic.
 Order = Decision | Admission | GangNews | Drain
-Event = Decision | Diagnosis | Actuation | Admission | GangNews | Drain | ConfigChange | Rejected | Relist
+Event = (
+    Decision
+    | Diagnosis
+    | Actuation
+    | Admission
+    | GangNews
+    | Drain
+    | NodeEvent
+    | Usage
+    | ConfigChange
+    | Rejected
+    | Relist
+)
 
 EVENT_TYPES: dict[str, type] = {
     "decision": Decision,
@@ -237,6 +283,8 @@ EVENT_TYPES: dict[str, type] = {
     "admission": Admission,
     "gang": GangNews,
     "drain": Drain,
+    "node": NodeEvent,
+    "usage": Usage,
     "config": ConfigChange,
     "rejected": Rejected,
     "relist": Relist,
@@ -248,6 +296,8 @@ TOPIC_OF = {
     "drain": "decisions",
     "config": "decisions",
     "diagnosis": "diagnoses",
+    "node": "usage",
+    "usage": "usage",
     "actuation": "actuations",
     "rejected": "rejected",
     "relist": "control",

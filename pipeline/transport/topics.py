@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PARTITIONS = 12
 GROUP = "agents"
-EVENT_TOPICS = ("decisions", "diagnoses", "actuations", "rejected")
+EVENT_TOPICS = ("decisions", "diagnoses", "usage", "actuations", "rejected")
 
 
 class Topic(NamedTuple):
@@ -45,7 +45,7 @@ RIGHTS = {
     "watch": (("control",), ("changes",)),
     "agents": (
         ("changes", "checkpoints", "control"),
-        ("changes", "checkpoints", "control", "decisions", "diagnoses", "rejected"),
+        ("changes", "checkpoints", "control", "decisions", "diagnoses", "usage", "rejected"),
     ),
     "actuate": (("control", "decisions", "actuations"), ("changes", "actuations")),
     "audit": (("control", "changes", "checkpoints", *EVENT_TOPICS), ("audit-heads",)),

@@ -12,6 +12,10 @@ from tests.world import SMALL, pool_config
 SECRET = b"placeholder-must-not-leave-the-watcher"
 
 
+def engine_events(bus):
+    return [event for topic in ("decisions", "diagnoses", "usage") for event in bus.events(topic)]
+
+
 def test_refused_pods_give_diagnoses_and_one_right_decision(world, bus, spawn, tmp_path):
     k8s = world.cluster
     k8s.add_node(manifests.node("n1", {"pool": "general"}, SMALL))
@@ -68,9 +72,7 @@ def test_both_hosts_emit_the_same_events_and_keep_secrets_out(bus, spawn, story,
     embedded = json_lines(fleetscale("run", *story, "-o", "json").stdout)
     fleetscale("watch", *bus.flags, *story)
     agents, audit = spawn("agents", *bus.flags), spawn("audit", *bus.flags, "--data", "audit", "--listen", "0")
-    on_kafka = wait_for(
-        lambda: len(found := bus.events("decisions") + bus.events("diagnoses")) >= len(embedded) and found
-    )
+    on_kafka = wait_for(lambda: len(found := engine_events(bus)) >= len(embedded) and found)
     assert sorted(on_kafka, key=str) == sorted(embedded, key=str)
     assert (agents.terminate(), audit.terminate()) == (0, 0)
     stored = [zstandard.decompress(record.value) for record in bus.records("changes")]
@@ -126,6 +128,6 @@ def test_a_burst_and_its_end_through_all_four_roles(world, bus, spawn, tmp_path)
         ).stdout
     )[0]
     assert verified["files"] > 1
-    assert verified["matched"] == len(bus.events("decisions") + bus.events("diagnoses"))
+    assert verified["matched"] == len(engine_events(bus))
     head = json_lines(bus.records("audit-heads")[0].value.decode())[0]["hash"]
     fleetscale("replay", tmp_path / "audit", "--head", head)

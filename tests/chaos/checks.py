@@ -18,7 +18,7 @@ from pipeline.transport import checkpoints
 from pipeline.transport.access import Access
 from pipeline.watch.live import list_cluster
 
-OUTPUTS = ("decisions", "diagnoses", "rejected")
+OUTPUTS = ("decisions", "diagnoses", "usage", "rejected")
 
 
 def offline_fold(bus):

@@ -55,6 +55,9 @@ class NodePast:
     removed: bool = False  # the provider has been told to delete it
     kept_until: int | None = None  # the actuator would not remove it
     kept_why: str = ""
+    was_drained: bool = False  # its pods were moved off, and none has come since
+    bought_by: tuple[str, str] | None = None  # a decision's id and code
+    removed_by: tuple[str, str] | None = None
 
     @classmethod
     def first_seen(cls, node: Node, clock: Clock, just_registered: bool, in_snapshot: bool) -> NodePast:
@@ -152,6 +155,7 @@ class PoolPast:
     seen_at: int = 0
     asks: list[Ask] = field(default_factory=list)
     ask_code: str = "pending_pods"
+    asked_by: tuple[str, str] | None = None  # the id and code of the last decision that bought nodes
     grew_at: int | None = None
     backoff_until: int | None = None
     backoff: int = 0

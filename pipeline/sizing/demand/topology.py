@@ -9,17 +9,10 @@ from pipeline.model.base import Json
 from pipeline.model.names import KUEUE_ONLY_FLAVOR
 from pipeline.model.queues import Queues
 from pipeline.model.tables import Tables
-from pipeline.sizing.demand.workload_pods import assignments_of, usage_of
+from pipeline.sizing.demand.workload_pods import assignments_of, total_requests, usage_of
 
 # By ClusterQueue, flavor and resource.
 Usage = Counter[tuple[str, str, str]]
-
-
-def _totals(workload: Json) -> Counter[str]:
-    totals: Counter[str] = Counter()
-    for pod_set in filter(lambda own: own["shape"], workload["pod_sets"]):
-        totals.update({name: amount * pod_set["count"] for name, amount in pod_set["shape"]["requests"].items()})
-    return totals
 
 
 def _reserved(workloads: Iterable[tuple[Json, Conditions]], queues: Queues) -> Usage:
@@ -49,7 +42,7 @@ def awaiting_domains(
     queues, served = Queues(tables), set[str]()
     usage = _reserved(unfinished if waiting else (), queues)
     for workload, conditions in sorted(waiting, key=lambda entry: _queue_order(entry[0])):
-        queue, totals = queues.name_for(workload), _totals(workload)
+        queue, totals = queues.name_for(workload), total_requests(workload)
         only = string(workload["object"], "metadata", "annotations", KUEUE_ONLY_FLAVOR)
         possible = (aware & {only} if only else aware) - flavors_short_of_quota(conditions)
         quotas = [quota for group in queues.quota_groups(queue) for quota in group if quota["flavor"] in possible]

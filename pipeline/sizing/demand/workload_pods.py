@@ -1,12 +1,13 @@
 """Which pods a Kueue Workload has, and which it will have."""
 
+from collections import Counter
 from contextlib import suppress
 
 from pipeline.diagnose.workload_fields import Conditions, entries, field, string
 from pipeline.model.base import MALFORMED, Json
 from pipeline.model.names import KUEUE_GROUP, KUEUE_REPLACES, KUEUE_SLICE
 from pipeline.model.objects import Shape
-from pipeline.model.quantity import parse_resources, to_amounts
+from pipeline.model.quantity import MAX_AMOUNT, parse_resources, to_amounts
 from pipeline.model.tables import OWNER, WORKLOAD, Tables
 from pipeline.sizing.demand.future_pods import PodSet, with_rules
 
@@ -45,6 +46,14 @@ def is_stopped(workload: Json, conditions: Conditions) -> bool:
     """Whether Kueue, or the job's own end, is taking its pods away."""
     has_ended = conditions.is_true("Finished") and conditions.text("Finished", "reason") in ("Succeeded", "Failed")
     return has_ended or conditions.is_true("Evicted") or workload["object"]["spec"].get("active") is False
+
+
+def total_requests(workload: Json) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for pod_set in filter(lambda own: own["shape"], workload["pod_sets"]):
+        for name, amount in pod_set["shape"]["requests"].items():
+            totals[name] = min(totals[name] + amount * max(0, pod_set["count"]), MAX_AMOUNT)
+    return totals
 
 
 def assignments_of(workload: Json) -> list[Json]:
