@@ -19,8 +19,9 @@ def replica_set(name, replicas, memory):
     return {"apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": metadata, "spec": spec}
 
 
-@pytest.mark.parametrize(("first", "later", "pool"), [("4Gi", "8Gi", "balanced"), ("8Gi", "2Gi", "memory")])
-def test_the_first_node_suits_the_pods_that_come_first(first, later, pool):
-    waiting = pod("first-0", cpu="1", requests={"memory": first}, metadata=owned_by("ReplicaSet", "first"))
-    objects = [replica_set("first", 16, first), replica_set("later", 200, later), waiting]
-    assert added(snapshot(objects, pools=POOLS).plan()) == {pool: 1}
+@pytest.mark.parametrize(
+    ("replicas", "memory", "pool"), [(1, "4Gi", "tiny"), (200, "3Gi", "balanced"), (200, "8Gi", "memory")]
+)
+def test_the_first_node_suits_all_the_pods_that_are_coming(replicas, memory, pool):
+    waiting = pod("web-0", cpu="1", requests={"memory": memory}, metadata=owned_by("ReplicaSet", "web"))
+    assert added(snapshot([replica_set("web", replicas, memory), waiting], pools=POOLS).plan()) == {pool: 1}
