@@ -1,6 +1,7 @@
 """Sorts unbound pods into groups, and settles those whose verdict needs no packing."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipeline.diagnose.messages import classify_message
 from pipeline.model.base import some
@@ -22,7 +23,7 @@ class Demand:
     gangs: list[Gang]
     leaving: dict[Group, dict[str, int]]  # by node: running pods whose room a gang may count on
 
-    @property
+    @cached_property
     def to_buy_for(self) -> list[Group]:
         """A pod that is preempting only takes up room."""
         return [group for group in self.groups if not group.nominated]
@@ -114,7 +115,9 @@ def find_demand(
             continue
         gang = gangs.of(shape) if gangs.has_workloads or shape.gang else None
         labels = tuple(map(shape.labels.get, label_keys)) if label_keys else ()
-        key: object = (shape.scheduling_fields, found, gang, labels)
+        key: object = (
+            (shape.scheduling_fields, found, gang, labels) if found or gang or labels else shape.scheduling_fields
+        )
         if key in alike:
             further.setdefault(key, []).extend(pods)
         else:

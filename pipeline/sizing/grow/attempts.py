@@ -55,7 +55,7 @@ class Placer:
         """`elsewhere`: groups that only a pool we do not pack could take; a gang does not wait for them."""
         self.sim, self.supply, self.choice, self.buyer, self._elsewhere = sim, supply, choice, buyer, elsewhere
         self.groups = [group for group in groups if sim.left[group]]
-        self._priorities = sorted({group.priority for group in self.groups}, reverse=True)
+        self._priorities = sorted({group.shape.rules.priority or 0 for group in self.groups}, reverse=True)
         self._start = supply.mark()
         self._latest: Way | None = None
         self.blocked: set[Gang] = set()

@@ -1,6 +1,6 @@
 """Finds nodes for the groups that Ready nodes have no room for."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from enum import Enum
 from functools import partial
@@ -78,19 +78,19 @@ class Buyer:
 
     def buy(self, groups: list[Group], reach: Reach, order: Order = Order.LEAST_CHOICE) -> None:
         """Repeats while there is progress: a full pool overflows, and one group's pods can attract another's."""
-        placements = -1
+        placements, has_rules = -1, bool(self._sim.unpackable or self._sim.links)
         while len(self._sim.placements) > placements and (groups := [group for group in groups if self._left[group]]):
             placements = len(self._sim.placements)
             able = {stock for stock in self._supply.stocks.values() if self._supply.available(stock, reach)}
-            batches: dict[tuple[bool, tuple[Stock, ...]], list[Group]] = {}
+            batches: dict[tuple[bool, tuple[Stock, ...]], list[Group]] = defaultdict(list)
             choices: dict[Hashable, tuple[tuple[Stock, ...], bool]] = {}
             for group in groups:
                 outlook = group if group in self._refused else self._choice.outlook(group)
-                if outlook not in choices:
-                    choices[outlook] = self._preferred_stocks(group, able, reach)
-                stocks, in_every_zone = choices[outlook]
-                together = in_every_zone and not self._goes_node_by_node(group)
-                batches.setdefault((together, stocks), []).append(group)
+                if (chosen := choices.get(outlook)) is None:
+                    chosen = choices[outlook] = self._preferred_stocks(group, able, reach)
+                stocks, in_every_zone = chosen
+                together = in_every_zone and not (has_rules and self._goes_node_by_node(group))
+                batches[together, stocks].append(group)
             for batch in self._in_order(batches, order):
                 if batch.together:
                     self._buy_together(batch.groups, list(batch.stocks), reach)

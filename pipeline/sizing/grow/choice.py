@@ -152,7 +152,7 @@ class PoolChoice:
     def outlook(self, group: Group) -> Hashable:
         """Equal for groups that have the same pools to choose from, and rank them alike."""
         needs_device = self._has_devices and any(is_accelerator(name) for name, _ in group.shape.requests)
-        return id(self.options(group)), needs_device, group in self.favourites.groups
+        return id(self._options.get(group) or self.options(group)), needs_device, group in self.favourites.groups
 
     def worth_buying(self, group: Group) -> list[Stock]:
         """A pod that needs no accelerator gets no node with one while a pool without it fits."""

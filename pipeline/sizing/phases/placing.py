@@ -132,7 +132,4 @@ def note_placements(draft: Draft) -> None:
     if supply.openings and not draft.history.is_snapshot and 1 < len(groups) <= _MOST_GROUPS_TO_REMEMBER:
         draft.notes.seats.update(Layout(sim, supply, (draft.on_ready_nodes, 0)).remember())
         draft.notes.unseated.extend(group.name for group in groups if sim.left[group])
-    unsettled = set(groups)
-    for group, own in verdicts.verdicts_of_placed(sim, supply, draft.on_ready_nodes):
-        if group in unsettled:
-            draft.verdicts[group][:0] = own
+    verdicts.note_placed(sim, supply, draft.on_ready_nodes, {group: draft.verdicts[group] for group in groups})

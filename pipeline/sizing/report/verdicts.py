@@ -1,6 +1,5 @@
 """Reads each group's verdicts off the simulation."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -49,22 +48,37 @@ def tally_placements(
     return found
 
 
+class _NeedInWords:
+    """As `partial` would, but in one object and not three. A round may make thousands."""
+
+    __slots__ = ("_group", "_host", "_pods", "_sim")
+
+    def __init__(self, sim: Simulation, group: Group, pods: int, host: Host) -> None:
+        self._sim, self._group, self._pods, self._host = sim, group, pods, host
+
+    def __call__(self) -> str:
+        return wording.need(self._sim, self._group, self._pods, self._host)
+
+
 def _needs_node(sim: Simulation, group: Group, count: int, host: Host) -> Verdict:
-    return Verdict("needs_node", "new_node", partial(wording.need, sim, group, count, host), host.pool)
+    return Verdict("needs_node", "new_node", _NeedInWords(sim, group, count, host), host.pool)
 
 
-def verdicts_of_placed(sim: Simulation, supply: Supply, on_ready_at_once: int) -> Iterator[tuple[Group, Verdicts]]:
-    """For all of the simulation's placements. Most groups of a large round have one, on a single new node."""
+def note_placed(sim: Simulation, supply: Supply, on_ready_at_once: int, verdicts: dict[Group, Verdicts]) -> None:
+    """Puts the verdicts of their placed pods first, for the groups in `verdicts`."""
     others, others_at_once = [], 0
     for position, placement in enumerate(sim.placements):
         group, rows, counts = placement
+        if (own := verdicts.get(group)) is None:
+            continue
+        # Most groups of a large round are all on one new node.
         if counts[0] == group.count and rows[0] in supply.new_rows:
-            yield group, [(_needs_node(sim, group, counts[0], sim.hosts[rows[0]]), counts[0])]
+            own.insert(0, (_needs_node(sim, group, counts[0], sim.hosts[rows[0]]), counts[0]))
         else:
             others.append(placement)
             others_at_once += position < on_ready_at_once
     for group, placed in tally_placements(sim, supply, others, others_at_once).items():
-        yield group, placed_verdicts(sim, group, placed)
+        verdicts[group][:0] = placed_verdicts(sim, group, placed)
 
 
 def placed_verdicts(sim: Simulation, group: Group, placed: Placed) -> list[tuple[Verdict, int]]:

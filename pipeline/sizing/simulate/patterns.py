@@ -6,6 +6,7 @@ the counts allow, so the cost follows the number of groups and not of pods.
 """
 
 from bisect import bisect_right
+from itertools import repeat
 from math import sumprod
 from operator import itemgetter
 from typing import NamedTuple
@@ -79,7 +80,7 @@ class _Packer:
         width = max(*room, int(sizes.max())).bit_length()
         self._shifts, self._field = [(width + 1) * position for position in range(len(room))], (1 << width) - 1
         places = [1 << shift for shift in self._shifts]
-        self._sizes = [int(sumprod(vector, places)) for vector in vectors]
+        self._sizes: list[int] = list(map(sumprod, vectors, repeat(places)))  # type: ignore[arg-type]
         self._guards = sum(places) << width
         self._empty = int(sumprod(room, places)) + self._guards
         scale = [1 / max(available, 1) for available in room]
@@ -120,7 +121,9 @@ class _Packer:
         nodes = min(nodes, most_repeats or nodes)
         for index, count in contents.items():
             if nodes > 1:
-                self._use_up(index, count * (nodes - 1))
+                left[index] -= count * (nodes - 1)
+                if not left[index]:
+                    self._unshelve(index)
             if self._solitary_left and (bits := self._items[index].feeds & self._items[index].avoids):
                 self._solitary_left[bits] -= nodes
                 if not self._solitary_left[bits]:
@@ -174,14 +177,14 @@ class _Packer:
         self._feeds |= self._item_feeds[index]
         self._avoids |= self._item_avoids[index]
         self._contents[index] = self._contents.get(index, 0) + 1
-        self._use_up(index, 1, position)
-
-    def _use_up(self, index: int, count: int, position: int | None = None) -> None:
-        self._left[index] -= count
+        self._left[index] -= 1
         if not self._left[index]:
-            shelf = self._shelves[self._shelf_of[index]]
-            position = shelf.items.index(index) if position is None else position
-            del shelf.items[position], shelf.amounts[position]
+            self._unshelve(index, position)
+
+    def _unshelve(self, index: int, position: int | None = None) -> None:
+        _, _, items, amounts = self._shelves[self._shelf_of[index]]
+        position = items.index(index) if position is None else position
+        del items[position], amounts[position]
 
 
 def pack(items: list[Item], room: Vector, totals: Vector | None = None) -> list[Pattern]:
