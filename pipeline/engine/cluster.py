@@ -258,7 +258,7 @@ class Cluster:
 
     def _meter(self, out: Output, is_last: bool) -> None:
         meter = self.memory.meter
-        if is_last or metering.is_sample_due(meter):
+        if is_last or metering.is_sample_due(meter, self.tables):
             metering.sample(meter, self.tables, self.memory.history, self.config)
         if is_last or metering.is_interval_over(meter):
             metering.close_interval(meter, out)

@@ -1,7 +1,6 @@
 """Meters what nodes cost, and shares that out among those who requested them.
 
-Node time is counted exactly, as nodes come and go. Who used it is sampled once a minute, so that a pod's change costs
-nothing here.
+Node time is counted exactly, as nodes come and go. Who used it is only sampled, so that a pod's change costs nothing here.
 """
 
 from collections import Counter
@@ -23,6 +22,7 @@ from pipeline.sizing.cluster.history import History
 
 INTERVAL = HOUR
 _SAMPLE_EVERY = MINUTE
+_REST_FOR_EACH_POD = 2  # milliseconds, as a sample of a large cluster is costly
 _LONGEST_SILENCE = MINUTE  # over a shorter one, such as a new listing, the nodes are taken to have stayed
 
 Amounts = NDArray[np.float64]  # CPUs, GiB of memory and accelerators
@@ -102,8 +102,9 @@ def sample(meter: Meter, tables: Tables, history: History, config: LoggedConfig)
     count_nodes(meter, history)  # A node without a label may have been given a pool since.
 
 
-def is_sample_due(meter: Meter) -> bool:
-    return abs(meter.counted_to - meter.sampled_at) >= _SAMPLE_EVERY or is_interval_over(meter)
+def is_sample_due(meter: Meter, tables: Tables) -> bool:
+    every = max(_SAMPLE_EVERY, _REST_FOR_EACH_POD * len(tables.pods))
+    return abs(meter.counted_to - meter.sampled_at) >= every or is_interval_over(meter)
 
 
 def is_interval_over(meter: Meter) -> bool:
