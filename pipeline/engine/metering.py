@@ -1,6 +1,7 @@
 """Meters what nodes cost, and shares that out among those who requested them.
 
-Node time is counted exactly, as nodes come and go. Who used it is only sampled, so that a pod's change costs nothing here.
+Node time is counted exactly, as nodes come and go. Who used it is only sampled, so that a pod's change costs
+nothing here.
 """
 
 from collections import Counter
