@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 
 from pipeline.audit.schemas import topic_schemas
 from pipeline.model.events import MOST_EVENT_BYTES
-from pipeline.model.names import HOSTNAME
+from pipeline.model.names import HOSTNAME, OUR_CONTROLLER
 from pipeline.sim import manifests
 from pipeline.sim.cloud import MachineType
 from pipeline.sim.cluster import SimCluster
@@ -70,7 +70,14 @@ def test_its_ordinary_pods_and_other_clusters_are_served_and_no_role_exits(own_w
     own_world.add_pool("general", 0)
     other = SimCluster(boot_seconds=0)
     other.cloud.add_pool("general", MachineType(SMALL), 0)
-    lab.create({"apiVersion": KUEUE, "kind": "AdmissionCheck", "metadata": {"name": "capacity"}, "spec": {}})
+    lab.create(
+        {
+            "apiVersion": KUEUE,
+            "kind": "AdmissionCheck",
+            "metadata": {"name": "capacity"},
+            "spec": {"controllerName": OUR_CONTROLLER},
+        }
+    )
     pools = {"general": pool_config("general"), "odd": {"template": {"allocatable": SMALL}}}
     document = {"pool_label": "pool", "pools": pools}
     config = write_json(tmp_path / "config.yaml", document | {"policy": {"admission_checks": ["capacity"]}})

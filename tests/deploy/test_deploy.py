@@ -13,6 +13,7 @@ from prometheus_client import REGISTRY
 
 from pipeline import __version__
 from pipeline.inputs.config_file import load_config
+from pipeline.model.names import OUR_CONTROLLER
 from pipeline.sim.manifests import KUEUE
 from tests.conftest import fleetscale, json_lines, needing_stack, write_json
 from tests.stack.install import DEPLOY_TOOLS, conda_bin, promtool
@@ -65,7 +66,14 @@ def test_on_openshift_the_chart_fixes_no_user_or_group(tools, flags):
 def test_the_charts_commands_close_the_loop_with_exactly_its_permissions(tools, world, bus, spawn, tmp_path):
     cluster = world.cluster
     cluster.define_kueue()
-    cluster.create({"apiVersion": KUEUE, "kind": "AdmissionCheck", "metadata": {"name": "capacity"}, "spec": {}})
+    cluster.create(
+        {
+            "apiVersion": KUEUE,
+            "kind": "AdmissionCheck",
+            "metadata": {"name": "capacity"},
+            "spec": {"controllerName": OUR_CONTROLLER},
+        }
+    )
     world.add_pool("general", 0)
     config = {
         "pool_label": "pool",
