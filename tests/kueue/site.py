@@ -34,6 +34,7 @@ class Site:
         self.cluster, self.api, self.bus, self.config = cluster, cluster.api, bus, config
         self.cloud, self.kubelet = Cloud(cluster.api, boot_seconds), Kubelet(cluster.api)
         self.dashboard = f"127.0.0.1:{free_port()}"
+        self._adding = threading.Lock()
         self.peaks = {}  # by pool
 
     def make(self, kind, name, namespace=None, api_version=KUEUE, metadata=None, **fields):
@@ -42,7 +43,8 @@ class Site:
         return self.cluster.create({"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}, plural)
 
     def add_pool(self, name, replicas=0, **machine):
-        self.cloud.add_pool(name, MachineType(MACHINE, TAINTS, **machine), replicas)
+        with self._adding:  # The first pool also makes the Cluster.
+            self.cloud.add_pool(name, MachineType(MACHINE, TAINTS, **machine), replicas)
 
     def sizes(self):
         return {
