@@ -126,3 +126,8 @@ def test_each_request_of_a_workload_is_answered():
         made["metadata"] |= {"name": name, "uid": name, "ownerReferences": manifests.owned_by(job)}
     lab = Lab(job, *requests, node("n1"), policy=POLICY, pools={"general": live()})
     assert [event["uid"] for event in lab.of("gang", state="provisioned")] == ["a", "b"]
+
+
+def test_a_request_without_its_template_shows_as_held():
+    lab = Lab(request(1), policy=POLICY, pools={"general": live()})
+    assert lab.shard.clusters["lab"].memory.held_gangs["provisioningrequest/shop/train"].code == "template_missing"

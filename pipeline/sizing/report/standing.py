@@ -42,7 +42,9 @@ def standing_of(plan: Plan, gang: Gang, history: History) -> Standing:
     if gang.problem:
         return Standing("unserved", "not_modelled", f"fleetscale cannot size it: {gang.problem}")
     if gang.obstacle:
-        return Standing("held" if gang.obstacle.code == "no_domain" else "waiting", *gang.obstacle)
+        return Standing(
+            "held" if gang.obstacle.code in ("no_domain", "template_missing") else "waiting", *gang.obstacle
+        )
     standing = _by_verdicts(plan, gang)
     if gang.domain and standing.state in ("held", "impossible"):
         code = "no_domain" if standing.code == "no_pool_fits" else standing.code
