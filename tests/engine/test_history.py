@@ -238,7 +238,7 @@ def test_an_hour_without_a_healthy_watcher_causes_no_removal_and_no_timeout(trou
     else:
         lab.wait(HOUR, down=["Pod"])
     lab.wait(MINUTE)
-    assert lab.events[seen:] == []
+    assert [(event["kind"], event["missing_seconds"] >= 3600) for event in lab.events[seen:]] == [("usage", True)]
     lab.wait(10 * MINUTE)
     assert lab.decision("other")["remove"] == ["idle"]
 
