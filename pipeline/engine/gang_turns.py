@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
-from pipeline.model.quantity import is_accelerator
+from pipeline.model.quantity import count_accelerators
 from pipeline.model.times import SECOND
 from pipeline.sizing import Plan
 from pipeline.sizing.cluster.history import Clock, History
@@ -21,8 +21,7 @@ _BULKY = 4  # pods to a node, at most. Smaller ones find room wherever the other
 
 def _size(group: Group) -> tuple[int, ...]:
     requests = dict(group.requests)
-    devices = sum(amount for name, amount in group.requests if is_accelerator(name))
-    return devices, requests.get("cpu", 0), requests.get("memory", 0)
+    return count_accelerators(group.requests), requests.get("cpu", 0), requests.get("memory", 0)
 
 
 class _Claim(NamedTuple):

@@ -15,7 +15,7 @@ from pipeline.engine.output import Output
 from pipeline.model.config import LoggedConfig
 from pipeline.model.events import Usage
 from pipeline.model.objects import Shape
-from pipeline.model.quantity import is_accelerator
+from pipeline.model.quantity import count_accelerators
 from pipeline.model.tables import Tables
 from pipeline.model.teams import team_of
 from pipeline.model.times import HOUR, MINUTE, SECOND, format_time
@@ -33,8 +33,7 @@ _NOBODY: Payer = None, ()
 
 def _amounts(resources: Iterable[tuple[str, int]]) -> tuple[float, float, float]:
     own = dict(resources)
-    devices = sum(amount for name, amount in own.items() if is_accelerator(name))
-    return own.get("cpu", 0) / 1000, own.get("memory", 0) / 2**30, devices
+    return own.get("cpu", 0) / 1000, own.get("memory", 0) / 2**30, count_accelerators(own.items())
 
 
 def _requests(nodes: list[str], tables: Tables, team_labels: list[str]) -> dict[Payer, Amounts]:

@@ -4,7 +4,7 @@ An *amount* is what the scheduler counts: millicores of CPU, whole units of anyt
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 NANO = 10**9
@@ -79,3 +79,7 @@ def is_accelerator(resource: str) -> bool:
     """Kubernetes has no mark for these, so the name must tell. Pod ENIs, FUSE and the like are plain resources."""
     name = resource.lower()
     return is_extended(name) and bool(_ACCELERATOR.search(name)) and not _NETWORK_CARD.search(name)
+
+
+def count_accelerators(amounts: Iterable[tuple[str, int]]) -> int:
+    return sum(amount for name, amount in amounts if is_accelerator(name))

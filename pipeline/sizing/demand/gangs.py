@@ -19,6 +19,7 @@ from pipeline.sizing.demand.topology import awaiting_domains
 from pipeline.sizing.demand.workload_pods import (
     MissingFlavor,
     assignments_of,
+    flavors_of,
     is_stopped,
     owner_uids,
     parent_of,
@@ -194,9 +195,7 @@ class Gangs:
         for gang in self.by_subject.values():
             if gang.workload and not gang.parked_checks and (parent := parent_of(gang.workload, self._tables)):
                 order = self._queues.flavors(self._queues.name_for(gang.workload))
-                own = {
-                    name for given in assignments_of(gang.workload) for name in (given.get("flavors") or {}).values()
-                }
+                own = flavors_of(gang.workload)
                 place = next((index for index, name in enumerate(order) if name in own), len(order))
                 was_held = self._was_held(gang.workload)
                 families.setdefault(parent["uid"], []).append(

@@ -60,6 +60,11 @@ def assignments_of(workload: Json) -> list[Json]:
     return entries(workload["object"], "status", "admission", "podSetAssignments")
 
 
+def flavors_of(workload: Json) -> set[str]:
+    """Those that Kueue has given to any of its pod sets."""
+    return {name for own in assignments_of(workload) for name in (own.get("flavors") or {}).values()}
+
+
 def usage_of(assignment: Json) -> dict[str, int]:
     with suppress(*MALFORMED):
         return to_amounts(parse_resources(assignment.get("resourceUsage")))

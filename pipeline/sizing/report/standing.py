@@ -7,7 +7,7 @@ from pipeline.model.base import plural, some
 from pipeline.model.queues import Queues
 from pipeline.sizing.cluster.history import History
 from pipeline.sizing.demand.groups import Gang, Verdict
-from pipeline.sizing.demand.workload_pods import assignments_of
+from pipeline.sizing.demand.workload_pods import flavors_of
 from pipeline.sizing.report import proof
 from pipeline.sizing.report.plan import Plan
 
@@ -112,7 +112,7 @@ def _remedies(plan: Plan, gang: Gang, standing: Standing) -> list[str]:
     tables, remedies = plan.simulation.tables, []
     queues = Queues(tables)
     queue = queues.name_for(gang.workload)
-    given = {name for own in assignments_of(gang.workload) for name in (own.get("flavors") or {}).values()}
+    given = flavors_of(gang.workload)
     if not tables.objects["ClusterQueue"].get(queue, {}).get("concurrent"):
         for flavors in ([quota["flavor"] for quota in group] for group in queues.quota_groups(queue)):
             remedies += [
