@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from tests.kueue import mixed
-from tests.kueue.scenarios import BOTH
+from tests.kueue.scenarios import BOTH, preempt
 from tests.kueue.site import IS_REAL, gpu_pool, open_site
 from tests.kueue.team import Team
 from tests.stack.kafka import Kafka
@@ -27,12 +27,7 @@ def behind_an_impossible_job(team):
 
 
 def after_its_victims(team):
-    team.set_up(8)
-    team.submit("low", 2, stops=10)
-    team.until_running("low", 2)
-    team.submit("high", 2, is_urgent=True)
-    team.until_running("high", 2)
-    assert team.peak() == 2
+    preempt(team, stops=10)
     return team.site.kubelet.started[team.name, "high"] - team.site.kubelet.stopped[team.name, "low"], 5
 
 

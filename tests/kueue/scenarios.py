@@ -100,9 +100,9 @@ def urgent_oversized(team):
     )
 
 
-def _preempt(team):
+def preempt(team, stops=8):
     team.set_up(8)
-    team.submit("low", 2, stops=8)
+    team.submit("low", 2, stops=stops)
     team.until_running("low", 2)
     team.submit("high", 2, is_urgent=True)
     team.until_running("high", 2)
@@ -111,12 +111,12 @@ def _preempt(team):
 
 @scenario(most=2)
 def preemption_at_max(team):
-    _preempt(team)
+    preempt(team)
 
 
 @scenario((*BOTH, None))
 def preemption(team):
-    _preempt(team)
+    preempt(team)
 
 
 @scenario(most=8)
