@@ -48,11 +48,11 @@ services:
 
   watch:
     <<: *role
-    command: [watch, --kubeconfig, /fleet/kubeconfig, --config, /fleet/config.yaml]
+    command: [watch, --kubeconfig, /fleet/kubeconfig, --config, /fleet/config.yaml, --signing-key-file, /fleet/signing-key]
 
   actuate:
     <<: *role
-    command: [actuate, --kubeconfig, /fleet/kubeconfig, --config, /fleet/config.yaml]
+    command: [actuate, --kubeconfig, /fleet/kubeconfig, --config, /fleet/config.yaml, --signing-key-file, /fleet/signing-key]
 
   audit:
     <<: *role

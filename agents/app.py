@@ -14,6 +14,7 @@ from agents.partitions import Partitions
 from agents.stages import Stage
 from pipeline.telemetry import Health
 from pipeline.transport.access import Access
+from pipeline.transport.control import Control
 from pipeline.transport.topics import GROUP
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,23 @@ def _credentials(access: Access) -> Any:
     return context and faust.SSLCredentials(context)
 
 
+def _table(app: Any, access: Access, name: str, buffer_size: int) -> Any:
+    """Its changelog is the topic of the same name."""
+    changelog = app.topic(
+        access.topic(name), acks=False, allow_empty=True, maxsize=4 * buffer_size, key_type=bytes, value_type=bytes
+    )
+    return app.Table(
+        name,
+        key_type=bytes,
+        value_type=bytes,
+        changelog_topic=changelog,
+        recovery_buffer_size=buffer_size,
+        standby_buffer_size=buffer_size,
+    )
+
+
 def build_app(
-    access: Access, health: Health, datadir: str, session_seconds: float, checkpoint_seconds: float
+    access: Access, control: Control, health: Health, datadir: str, session_seconds: float, checkpoint_seconds: float
 ) -> tuple[Any, Partitions]:
     app = faust.App(
         access.topic(GROUP),
@@ -64,24 +80,15 @@ def build_app(
         agent_supervisor=CrashingSupervisor,
     )
     changes = app.topic(access.topic("changes"))
-    changelog = app.topic(
-        access.topic("checkpoints"), acks=False, allow_empty=True, maxsize=64, key_type=bytes, value_type=bytes
-    )
-    table = app.Table(
-        "checkpoints",
-        key_type=bytes,
-        value_type=bytes,
-        changelog_topic=changelog,
-        recovery_buffer_size=16,
-        standby_buffer_size=16,
-    )
+    table = _table(app, access, "checkpoints", buffer_size=16)
+    _table(app, access, "clusters", buffer_size=1000)
 
     def stage(name: str) -> Stage:
         own = Stage()
         app.agent(app.channel(), name=name)(own.agent)
         return own
 
-    partitions = Partitions(app, table, access, stage("sizing"), stage("classify"), checkpoint_seconds)
+    partitions = Partitions(app, access, control, stage("sizing"), stage("classify"), checkpoint_seconds)
 
     async def tables(stream: Any) -> None:
         events: AsyncIterator[Any] = stream.noack().events()

@@ -4,29 +4,33 @@ import asyncio
 import logging
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from faust.types import TP
 
 from agents.delivery import Delivery
+from agents.fleet_table import FleetTable
 from agents.stages import Stage
 from pipeline.engine import checkpoint
 from pipeline.engine.shard import Shard
-from pipeline.gauges import Gauges
+from pipeline.gauges import show_as_metrics
 from pipeline.model import wire
 from pipeline.model.base import Fault
 from pipeline.model.pauses import roster
+from pipeline.summaries import Summaries
 from pipeline.telemetry import LAG, RECORDS, Trouble, now_ms
 from pipeline.transport import checkpoints
 from pipeline.transport.access import Access
-from pipeline.transport.clients import KafkaFault, Reader
+from pipeline.transport.clients import KafkaFault, Reader, key_of
+from pipeline.transport.control import Control, permit_entry
 
 log = logging.getLogger(__name__)
 
 # Further behind than this, a new listing is quicker than folding what was missed.
 MOST_RECORDS_TO_REFOLD = 100_000
 _BEYOND_LOG_SECONDS = 20
+_BEHIND_AT = 10  # records
 
 
 @dataclass
@@ -36,18 +40,21 @@ class _Owned:
     save_at: float
     log_end: int | None = None
     beyond_log_since: float | None = None
+    is_behind: bool = False
+    summaries: Summaries = field(default_factory=Summaries)
 
 
 class Partitions:
     def __init__(
-        self, app: Any, table: Any, access: Access, sizing: Stage, classify: Stage, checkpoint_seconds: float
+        self, app: Any, access: Access, control: Control, sizing: Stage, classify: Stage, checkpoint_seconds: float
     ) -> None:
-        self._app, self._table, self._access = app, table, access
+        self._app, self._table, self._access, self._control = app, app.tables["checkpoints"], access, control
         self._sizing, self._classify = sizing, classify
         self._checkpoint_seconds = checkpoint_seconds
         self._delivery = Delivery(app, access)
         self._owned: dict[int, _Owned] = {}
-        self._gauges = Gauges()
+        self._fleet = FleetTable(app.tables["clusters"], access, control, self._delivery)
+        show_as_metrics(lambda: self._fleet.summaries(self._assigned()))
         self._reading = Trouble(log, "recovering from Kafka")
         # A checkpoint must not catch a record between its stages, or before its events are delivered.
         self._between_records = asyncio.Lock()
@@ -65,7 +72,7 @@ class Partitions:
 
     def keep_only_assigned(self) -> None:
         for partition in self._owned.keys() - self._assigned():
-            self._gauges.forget(self._owned.pop(partition).shard.clusters)
+            del self._owned[partition]
             LAG.labels("agents", partition).set(0)
         log.info("ready, with partitions %s", sorted(self._assigned()))
 
@@ -77,11 +84,12 @@ class Partitions:
             if owned is None or message.offset > owned.shard.next_offset:
                 owned = await self._recover(partition, owned, message.offset)
             if message.offset == owned.shard.next_offset:
-                await self._fold(owned.shard, partition, message.key, message.value)
+                await self._fold(owned, partition, message)
             self._interrupted = False
 
-    async def _fold(self, shard: Shard, partition: int, key: bytes | None, value: bytes | None) -> None:
-        step = shard.apply((key or b"").decode(errors="replace"), value or b"")
+    async def _fold(self, owned: _Owned, partition: int, record: Any) -> None:
+        shard = owned.shard
+        step = shard.apply(key_of(record), record.value or b"")
         events, sent = step.out.events, 0
 
         async def deliver() -> None:
@@ -102,7 +110,8 @@ class Partitions:
         if step.plan or step.workloads:
             await self._classify.run(classify)
         await deliver()
-        self._gauges.see(step, shard)
+        if row := owned.summaries.after(step, owned.is_behind):
+            self._fleet.add([row])
         RECORDS.labels("agents").inc()
 
     async def _recover(self, partition: int, owned: _Owned | None, offset: int) -> _Owned:
@@ -110,7 +119,7 @@ class Partitions:
         while True:
             try:
                 owned = self._owned[partition] = owned or await self._load(partition)
-                if problem := await self._catch_up(owned.shard, partition, offset):
+                if problem := await self._catch_up(owned, partition, offset):
                     owned = self._owned[partition] = await self._start_afresh(partition, problem)
             except KafkaFault as error:
                 self._reading.report(error)
@@ -127,15 +136,17 @@ class Partitions:
             self._table.data.update(stored)
             found = checkpoints.newest_complete(partition, stored)
         try:
-            shard = checkpoint.load(found[1]) if found else Shard()
+            shard = Shard(hub=self._control.hub(partition))
+            shard = checkpoint.load(found[1], shard) if found else shard
         except checkpoint.BadCheckpoint as error:
             return await self._start_afresh(partition, str(error))
         await self._delivery.send_rosters(roster(name, own.config.pools) for name, own in shard.clusters.items())
         log.info("partition %d: loaded %d clusters at offset %d", partition, len(shard.clusters), shard.next_offset)
         return _Owned(shard, shard.next_offset, time.monotonic() + self._checkpoint_seconds)
 
-    async def _catch_up(self, shard: Shard, partition: int, offset: int) -> str | None:
+    async def _catch_up(self, owned: _Owned, partition: int, offset: int) -> str | None:
         """Returns why it cannot, if so."""
+        shard = owned.shard
         if offset == shard.next_offset:
             return None
         if offset - shard.next_offset > MOST_RECORDS_TO_REFOLD:
@@ -151,16 +162,19 @@ class Partitions:
                         break
                     if record.offset != shard.next_offset:
                         return f"offsets {shard.next_offset} to {record.offset - 1} are gone from the log"
-                    await self._fold(shard, partition, record.key, record.value)
+                    await self._fold(owned, partition, record)
         return None
 
     async def _start_afresh(self, partition: int, reason: str) -> _Owned:
         """The loss goes into the log, so that the audit sink and any replay drop their state at the same record."""
         log.warning("partition %d: %s; its clusters will be listed again", partition, reason)
         name = f"{wire.RESET_PREFIX}{partition}"
-        data = wire.encode(wire.record("reset", name, secrets.token_hex(8), 0, now_ms(), reason=reason))
+        kept = {"keys": await self._fleet.pinned_keys(partition), "spent": sorted(self._control.permits)}
+        data = wire.encode(wire.record("reset", name, secrets.token_hex(8), 0, now_ms(), reason=reason, **kept))
+        key, permit = permit_entry(data)
+        await self._delivery.send([("control", 0, key.encode(), permit)])
         (written,) = await self._delivery.send([("changes", partition, name.encode(), data)])
-        owned = _Owned(Shard(written.offset), -1, 0)
+        owned = _Owned(Shard(written.offset, hub=self._control.hub(partition)), -1, 0)
         await self._save(partition, owned)
         return owned
 
@@ -180,20 +194,28 @@ class Partitions:
         owned.saved_offset = offset
 
     async def tend(self, everything: bool = False) -> None:
+        if not self._app.rebalancing:
+            await self._fleet.flush()
+            heard = {name for owned in self._owned.values() for name in owned.shard.clusters}
+            self._fleet.repeat_the_silent(self._assigned(), heard)
         for partition in list(self._owned):
             async with self._between_records:
                 owned = self._owned.get(partition)
                 if owned is None or self._interrupted:
                     continue
                 if owned.shard.next_offset != owned.saved_offset and (everything or time.monotonic() >= owned.save_at):
+                    await self._fleet.flush()  # Once it is saved, a retirement would not be met again.
                     await self._save(partition, owned)
                 if not self._app.rebalancing and partition in self._assigned():
                     self._measure_lag(partition, owned)
+                    self._fleet.add(owned.summaries.overdue(owned.shard, owned.is_behind))
+        await self._fleet.flush()
 
     def _measure_lag(self, partition: int, owned: _Owned) -> None:
         end = self._app.consumer.highwater(TP(self._access.topic("changes"), partition))
         lag = 0 if end is None else end - owned.shard.next_offset
         LAG.labels("agents", partition).set(max(0, lag))
+        owned.is_behind = lag > _BEHIND_AT
         cut_short = lag < 0 and end != owned.log_end  # it grows, and is still behind the state
         owned.beyond_log_since = (owned.beyond_log_since or time.monotonic()) if lag < 0 else None
         owned.log_end = end

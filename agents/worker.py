@@ -17,13 +17,14 @@ _LEAVE_SECONDS = 3
 
 async def _serve(
     access: Access,
+    control: Control,
     health: Health,
     stop: threading.Event,
     datadir: str,
     session_seconds: float,
     checkpoint_seconds: float,
 ) -> None:
-    app, partitions = build_app(access, health, datadir, session_seconds, checkpoint_seconds)
+    app, partitions = build_app(access, control, health, datadir, session_seconds, checkpoint_seconds)
     app.finalize()
     starting = asyncio.ensure_future(app.start())
     while not stop.is_set() and not app.should_stop and not (starting.done() and starting.exception()):
@@ -47,10 +48,10 @@ def _note_thread_failure(failure: threading.ExceptHookArgs) -> None:
 def run_agents(
     access: Access, health: Health, stop: threading.Event, session_seconds: float, checkpoint_seconds: float
 ) -> None:
-    Control(access, "agents")
+    control = Control(access, "agents")
     threading.excepthook = _note_thread_failure
     with tempfile.TemporaryDirectory() as datadir:
         # Not `asyncio.run`, which waits for Faust's tasks without a limit.
         loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(_serve(access, health, stop, datadir, session_seconds, checkpoint_seconds))
+        loop.run_until_complete(_serve(access, control, health, stop, datadir, session_seconds, checkpoint_seconds))

@@ -55,3 +55,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "The audit directory is near --max-size, where input stops being stored"}
+      - alert: FleetscaleArchiveBehind
+        expr: fleetscale_audit_unarchived_files > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Sealed audit files are not reaching the archive"}

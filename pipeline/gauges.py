@@ -1,100 +1,73 @@
-"""Keeps the per-cluster metrics in step with the engine."""
+"""Shows the fleet's table as metrics. A series goes when its pool, verdict or cluster does."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import Gauge
+from prometheus_client import REGISTRY
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
-from pipeline.diagnose.messages import classify_message
-from pipeline.engine.cluster import Step
-from pipeline.engine.problems import problems_of
-from pipeline.engine.shard import Shard
-from pipeline.model.times import SECOND
-from pipeline.sizing.consolidate.worth import possible_savings
-from pipeline.telemetry import (
-    DRAIN_NODES,
-    GANGS_HELD,
-    LAST_RECORD,
-    PENDING,
-    PENDING_CLASS,
-    POOL_HELD,
-    POOL_NODES,
-    PROBLEM,
-    SAVING,
-)
+from pipeline.model.summary import Summary
+from pipeline.model.times import SECOND, parse_time
+from pipeline.sizing.consolidate.worth import HOURS_A_MONTH
 
-Values = dict[tuple[Gauge, tuple[str, ...]], float]
-
-_PROBLEMS_EVERY = 5 * SECOND
+# Each one's meaning, and its labels after `cluster`.
+GAUGES = {
+    "cluster_fresh_timestamp_seconds": ("When the engine last had a whole, healthy view", ()),
+    "cluster_signed": ("1 if the cluster has pinned a signing key", ()),
+    "cluster_problem": ("1 while a cluster has this problem", ("code",)),
+    "pending_pods": ("Unbound pods by verdict", ("verdict",)),
+    "pending_pods_by_class": ("Refused pods by scheduler message class", ("class",)),
+    "pool_nodes": ("A pool's current, wanted and target size", ("pool", "measure")),
+    "pool_held": ("1 while a limit or guard holds a pool", ("pool", "code")),
+    "gangs_held": ("Gangs that cannot get nodes, by cause", ("code",)),
+    "possible_saving": ("Nodes, CPUs and hourly price that could go", ("pool", "measure")),
+    "drain_nodes": ("Nodes being emptied, and those given back lately", ("state",)),
+}
 
 
-class Gauges:
-    """A series goes when its pool, verdict or cluster does, so their number stays bounded."""
+def _samples(summary: Summary) -> Iterator[tuple[str, tuple[str, ...], float]]:
+    yield "cluster_fresh_timestamp_seconds", (), parse_time(summary["as_of"]) / SECOND if summary["as_of"] else 0
+    yield "cluster_signed", (), bool(summary["keys"])
+    yield from (("cluster_problem", (problem["code"],), 1) for problem in summary["problems"])
+    pods: Counter[str] = Counter()
+    for cause in summary["pending"]:
+        pods[cause["verdict"]] += cause["count"]
+    yield from (("pending_pods", (verdict,), count) for verdict, count in pods.items() if verdict != "queued")
+    yield from (("pending_pods_by_class", (name,), count) for name, count in summary["pending_by_class"].items())
+    yield from (("gangs_held", (code,), count) for code, count in summary["gangs_held"].items())
+    yield "drain_nodes", ("emptying",), summary["draining"]
+    yield "drain_nodes", ("given_back",), summary["given_back"]
+    for pool in summary["pools"]:
+        name, saving = pool["pool"], pool["saving"]
+        yield from (("pool_nodes", (name, measure), pool[measure]) for measure in ("current", "wanted", "target"))
+        yield from (("pool_held", (name, code), 1) for code in pool["held_by"])
+        if saving:
+            yield "possible_saving", (name, "nodes"), saving["nodes"]
+            yield "possible_saving", (name, "cpus"), saving["cpus"]
+            if saving["monthly"] is not None:
+                yield "possible_saving", (name, "hourly"), round(saving["monthly"] / HOURS_A_MONTH, 4)
 
+
+class _Table(Collector):
     def __init__(self) -> None:
-        self._shown: dict[str, Values] = {}
-        self._problems: dict[str, tuple[int, set[str]]] = {}  # when they were looked for, and their codes
+        self.summaries: Callable[[], Iterable[Summary]] = tuple
 
-    def see(self, step: Step, shard: Shard) -> None:
-        cluster = step.cluster
-        if cluster is None:
-            return
-        name = cluster.name
-        if name not in shard.clusters:
-            self.forget([name])
-            return
-        if name not in self._shown or cluster.can_decide:
-            self._shown.setdefault(name, {})
-            LAST_RECORD.labels(name).set(cluster.link.ts / SECOND)
-        if step.out.events or abs(cluster.link.ts - self._problems.get(name, (0,))[0]) >= _PROBLEMS_EVERY:
-            self._show_problems(name, cluster.link.ts, {problem.code for problem in problems_of(cluster)})
-        if step.plan is None:
-            return
-        values: Values = defaultdict(float)
-        for verdict, pods in step.plan.verdicts():
-            values[PENDING, (name, verdict.name)] += len(pods)
-        for (_, _, message, _), cohort in cluster.tables.cohorts.items():
-            for reason in classify_message(message or "").classes:
-                values[PENDING_CLASS, (name, reason)] += len(cohort)
-        for pool, plan in step.plan.pools.items():
-            for measure, nodes in (
-                ("current", len(plan.pool.hosts)),
-                ("wanted", plan.wanted),
-                ("target", plan.target),
-            ):
-                values[POOL_NODES, (name, pool, measure)] = nodes
-            for limit in plan.held:
-                values[POOL_HELD, (name, pool, limit.code)] = 1
-        for held in cluster.memory.held_gangs.values():
-            values[GANGS_HELD, (name, held.code)] += 1
-        state = cluster.memory.history.consolidation
-        for pool, worth in possible_savings(step.plan.simulation.inventory, state).items():
-            values[SAVING, (name, pool, "nodes")] = worth.nodes
-            values[SAVING, (name, pool, "cpus")] = worth.millicores / 1000
-            if worth.hourly is not None:
-                values[SAVING, (name, pool, "hourly")] = worth.hourly
-        values[DRAIN_NODES, (name, "emptying")] = len(state.run.go) if state.run else 0
-        values[DRAIN_NODES, (name, "given_back")] = len(state.resting)
-        self._show(name, values)
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        families = {
+            name: GaugeMetricFamily(f"fleetscale_{name}", meaning, labels=("cluster", *labels))
+            for name, (meaning, labels) in GAUGES.items()
+        }
+        for summary in self.summaries():
+            for name, labels, value in _samples(summary):
+                families[name].add_metric((summary["cluster"], *labels), value)
+        return families.values()
 
-    def _show_problems(self, name: str, now: int, codes: set[str]) -> None:
-        for code in self._problems.get(name, (0, set()))[1] - codes:
-            PROBLEM.remove(name, code)
-        for code in codes:
-            PROBLEM.labels(name, code).set(1)
-        self._problems[name] = now, codes
 
-    def _show(self, name: str, values: Values) -> None:
-        before, self._shown[name] = self._shown[name], values
-        for gauge, labels in before.keys() - values.keys():
-            gauge.remove(*labels)
-        for (gauge, labels), value in values.items():
-            if before.get((gauge, labels)) != value:
-                gauge.labels(*labels).set(value)
+_TABLE = _Table()
+REGISTRY.register(_TABLE)
 
-    def forget(self, names: Iterable[str]) -> None:
-        for name in self._shown.keys() & set(names):
-            self._show(name, {})
-            self._show_problems(name, 0, set())
-            del self._shown[name], self._problems[name]
-            LAST_RECORD.remove(name)
+
+def show_as_metrics(summaries: Callable[[], Iterable[Summary]]) -> None:
+    """`summaries` is called from another thread, at each scrape."""
+    _TABLE.summaries = summaries

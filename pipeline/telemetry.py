@@ -20,29 +20,16 @@ RECORDS = Counter("fleetscale_records", "Log records published, folded or stored
 LAG = Gauge("fleetscale_lag_records", "Records of the log not yet read", ["role", "partition"])
 WATCH_UP = Gauge("fleetscale_watch_up", "Whether every watch of a cluster is connected", ["cluster"])
 LISTINGS = Counter("fleetscale_listings", "Full listings of a cluster", ["cluster"])
-LAST_RECORD = Gauge(
-    "fleetscale_cluster_fresh_timestamp_seconds", "When the engine last had a whole, healthy view", ["cluster"]
-)
-PENDING = Gauge("fleetscale_pending_pods", "Unbound pods by verdict", ["cluster", "verdict"])
-PENDING_CLASS = Gauge(
-    "fleetscale_pending_pods_by_class", "Refused pods by scheduler message class", ["cluster", "class"]
-)
-POOL_NODES = Gauge("fleetscale_pool_nodes", "A pool's current, wanted and target size", ["cluster", "pool", "measure"])
-GANGS_HELD = Gauge("fleetscale_gangs_held", "Gangs that cannot get nodes, by cause", ["cluster", "code"])
-POOL_HELD = Gauge("fleetscale_pool_held", "1 while a limit or guard holds a pool", ["cluster", "pool", "code"])
-SAVING = Gauge(
-    "fleetscale_possible_saving", "Nodes, CPUs and hourly price that could go", ["cluster", "pool", "measure"]
-)
-DRAIN_NODES = Gauge("fleetscale_drain_nodes", "Nodes being emptied, and those given back lately", ["cluster", "state"])
-PROBLEM = Gauge("fleetscale_cluster_problem", "1 while a cluster has this problem", ["cluster", "code"])
 DECISION_LATENCY = Histogram(
     "fleetscale_decision_latency_seconds",
     "From the watcher's record to the delivery of its decision",
     buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 30),
 )
 ACTUATIONS = Counter("fleetscale_actuations", "Actuation results", ["cluster", "outcome"])
+ACTIVE = Gauge("fleetscale_actuator_active", "1 while this actuator holds a cluster's lease", ["cluster"])
 EVICTIONS = Counter("fleetscale_evictions", "Pods evicted to save nodes", ["cluster"])
 REJECTED = Counter("fleetscale_rejected_records", "Rejected records and gaps", ["code"])
+UNARCHIVED = Gauge("fleetscale_audit_unarchived_files", "Sealed files that wait to be copied to the archive")
 AUDIT_USED = Gauge(
     "fleetscale_audit_used_ratio", "The audit directory's size as a share of where input stops being stored"
 )
@@ -58,6 +45,9 @@ for _code in (
     "recording_refused",
     "object_set_aside",
     "second_watcher",
+    "unsigned",
+    "wrong_key",
+    "replayed",
 ):
     REJECTED.labels(_code)
 

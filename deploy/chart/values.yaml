@@ -31,9 +31,12 @@ agents:
     limits: {memory: 2Gi}
 
 audit:
+  replicas: 2 # each stores everything, on a volume of its own
   tokenSecret: "" # a Secret with the key `token`; without one, reach the dashboard by kubectl port-forward
   maxSize: 20Gi
   deleteAfter: "" # such as 90d; by default nothing is deleted
+  archive: "" # such as s3://bucket/prefix; each replica adds its own name
+  serviceAccountName: "" # one of yours, for the archive's credentials
   storage: 25Gi
   storageClassName: ""
   env: {}
@@ -41,11 +44,17 @@ audit:
   secretName: ""
   resources:
     requests: {cpu: 250m, memory: 512Mi}
-    limits: {memory: 4Gi}
+    limits: {memory: 2Gi}
 
 cluster:
   name: "" # set it to install the per-cluster part
   config: {} # the contents of the config file
+
+# The watcher and the actuator sign their records; see docs/trust.md.
+signing:
+  enabled: true
+  # A Secret of yours, with the key `key`. Set it to rotate, or if you deploy with `helm template`, as Argo CD does.
+  secretName: ""
 
 watch:
   env: {}
@@ -57,6 +66,7 @@ watch:
 
 actuate:
   enabled: false
+  replicas: 2 # one acts, and the other stands by
   serviceAccountAnnotations: {} # for example eks.amazonaws.com/role-arn
   # Rights for `scale` actuators in this cluster:
   # - {namespace: default, apiGroup: cluster.x-k8s.io, resource: machinedeployments, names: [gpu]}

@@ -64,12 +64,12 @@ class ClusterActuator(OrderWorker[Admission | GangNews]):
         ACTUATIONS.labels(name, "failed")  # so that the first failure shows as an increase
         self.trouble = Trouble(log, f"{name}: actuator")
 
-    def start(self) -> None:
+    def start(self, may_act: Callable[[], bool] = lambda: True) -> None:
         """Orders offered before this are all seen first, so that a backlog is not applied one by one."""
         with self._lock:
             self._started = True
             for worker in self.workers:
-                worker.thread.start()
+                worker.start_thread(may_act)
 
     @property
     def workers(self) -> list[ClusterActuator | DrainWorker | PoolWorker]:
@@ -85,14 +85,13 @@ class ClusterActuator(OrderWorker[Admission | GangNews]):
             has_died = (
                 self._started
                 and not self.stop.is_set()
+                and self._may_act()
                 and not all(worker.thread.is_alive() for worker in self.workers)
             )
         return f"a thread of the actuator of {self._name} has died" if has_died else self.trouble.problem
 
     def _say_present(self) -> None:
-        config = self._config()
-        is_needed = config.policy.answers_gangs or any(pool.actuator for pool in config.pools.values())
-        if is_needed and now_ms() >= self._next_announcement:
+        if self._config().needs_actuator and now_ms() >= self._next_announcement:
             self._announce(self._name, self.api.cluster_uid())
             self._next_announcement = now_ms() + PRESENCE_EVERY
 
@@ -119,7 +118,7 @@ class ClusterActuator(OrderWorker[Admission | GangNews]):
                     lambda: self._pauses.is_paused(self._name, pool, now_ms()),
                 )
                 if self._started:
-                    self._workers[pool].thread.start()
+                    self._workers[pool].start_thread(self._may_act)
             return self._workers[pool]
 
     def _setup(self, pool: str) -> Setup | None:

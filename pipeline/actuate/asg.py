@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pipeline.actuate.provider import Flaw, ListNodes, PoolState, Refused, membership_flaws, provider_id
 from pipeline.model.base import Fault, InputError, Json
 from pipeline.model.config import AsgActuator
+from pipeline.watch import fence
 
 _REFRESHING = ("Pending", "InProgress", "Cancelling", "RollbackInProgress", "Baking")
 _BUSY = ("ScalingActivityInProgress", "ResourceContention", "Throttling", "ThrottlingException")
@@ -93,6 +94,7 @@ class AsgProvider:
 
         pauses = [4.0, 2.0, 0.5]
         while True:
+            fence.check()
             try:
                 answer: Json = getattr(self._client(service), operation)(**arguments)
                 return answer

@@ -1,20 +1,17 @@
 """Reports what the actuator did: as an `actuation` event, a log line, a metric and a Kubernetes Event."""
 
 import logging
-import re
 from collections.abc import Callable
 from typing import Literal, TypedDict
 
-from pipeline.model.base import Fault
+from pipeline.model.base import Fault, without_addresses
 from pipeline.model.events import SCHEMA_VERSION, Actuation, ActuationAction, Order, Outcome
 from pipeline.model.times import SECOND, format_time
 from pipeline.telemetry import ACTUATIONS, EVICTIONS, now_ms
+from pipeline.watch import fence
 from pipeline.watch.api import Api
 
 log = logging.getLogger(__name__)
-
-# A provider's errors name its endpoint and account. Those stay in the actuator's own log.
-_ADDRESSES = re.compile(r"(https?://|arn:aws)\S+")
 
 # Takes the event, and the UID of the cluster whose log it goes into.
 Report = Callable[[Actuation, str], None]
@@ -33,7 +30,7 @@ class Recovered(TypedDict):
 
 
 def _public(reason: str) -> str:
-    return _ADDRESSES.sub("<address>", reason)[:2000]
+    return without_addresses(reason)[:2000]
 
 
 def action_of(order: Order | Recovered) -> ActuationAction:
@@ -62,6 +59,7 @@ class Results:
         kept: dict[str, str] | None = None,
         evicted: list[str] | None = None,
     ) -> None:
+        fence.check()
         pool = order["pool"] if order["kind"] == "decision" or order["kind"] == "recovered" else None
         subject = order["subject"] if order["kind"] == "admission" or order["kind"] == "gang" else pool or "drain"
         event: Actuation = {

@@ -13,6 +13,7 @@ from pipeline.model.base import MALFORMED, Fault, Json
 from pipeline.model.config import WebhookActuator
 from pipeline.model.times import SECOND, format_time
 from pipeline.transport.access import read_secret
+from pipeline.watch import fence
 
 ATTEMPTS = 3
 MOST_ANSWER_BYTES = 65_536
@@ -42,6 +43,7 @@ class WebhookProvider:
         problem = ""
         for attempt in range(ATTEMPTS):
             time.sleep(attempt**2 / 2)
+            fence.check()
             timestamp = str(int(time.time()))
             headers = {
                 "Content-Type": "application/json",

@@ -3,6 +3,7 @@
 import logging
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from pipeline.actuate.provider import Refused
 from pipeline.actuate.results import Results
@@ -10,6 +11,7 @@ from pipeline.model.base import Fault
 from pipeline.model.events import Order
 from pipeline.model.times import MINUTE, format_duration, parse_time
 from pipeline.telemetry import now_ms
+from pipeline.watch import fence
 from pipeline.watch.api import Api
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ class OrderWorker[O: Order](ABC):
         self.newest: dict[str, O] = {}
         self._waiting: list[tuple[str, O]] = []
         self._turn = threading.Condition()
+        self._may_act: Callable[[], bool] = lambda: True
         self.thread = threading.Thread(target=self._run, daemon=True)
 
     def offer(self, subject: str, order: O, answered: bool) -> None:
@@ -43,10 +46,17 @@ class OrderWorker[O: Order](ABC):
                 self._waiting.append((subject, order))
                 self._turn.notify()
 
+    def start_thread(self, may_act: Callable[[], bool]) -> None:
+        self._may_act = may_act
+        self.thread.start()
+
     def _run(self) -> None:
+        fence.guard_this_thread(self._may_act)
         while not self.stop.is_set():
             try:
                 self.work(wait_seconds=0.5)
+            except fence.Deposed:
+                return
             except Exception as error:
                 # The worker must live on: the engine issues a decision again until it has a result.
                 log.error("%s", error, exc_info=not isinstance(error, Fault))

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 Places = dict[tuple[str, int], int]  # by topic and partition, the next offset to read
 _ROW_BYTES = 150
+_OPENING = ("checkpoint", "tail")
 
 
 def entry_of(kind: str, body: bytes, part: int = 0, position: int = 0) -> Entry:
@@ -55,7 +56,7 @@ class Chain:
         self.n, self.head, last_kind = query("SELECT n, hash, kind FROM entries ORDER BY n DESC").fetchone()
         self.opened_at, header = query("SELECT ts, body FROM entries ORDER BY n").fetchone()
         self.is_sealed, self.header = last_kind == "seal", orjson.loads(header)
-        sizes = dict(query(f"SELECT kind = 'checkpoint', sum(length(body) + {_ROW_BYTES}) FROM entries GROUP BY 1"))
+        sizes = dict(query(f"SELECT kind IN {_OPENING}, sum(length(body) + {_ROW_BYTES}) FROM entries GROUP BY 1"))
         self.checkpoint_bytes, self.other_bytes = sizes.get(1, 0), sizes.get(0, 0)
 
     def append(self, entry: Entry) -> bool:
@@ -69,7 +70,9 @@ class Chain:
         if not self._database.execute(insert, (*entry[:-1], head)).rowcount:
             return False
         self.n, self.head = entry.n, head
-        if entry.kind != "checkpoint":
+        if entry.kind in _OPENING:
+            self.checkpoint_bytes += len(entry.body) + _ROW_BYTES
+        else:
             self.other_bytes += len(entry.body) + _ROW_BYTES
         if entry.kind == "beats":
             self._database.execute("DELETE FROM open_beats WHERE part = ? AND cluster = ?", (entry.part, entry.cluster))

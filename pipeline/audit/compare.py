@@ -18,6 +18,7 @@ class _Pool:
     nodes: set[str]
     seen_at: int
     idle: int = 0
+    unasked: int = 0  # of its present nodes
     asks: list[int] = field(default_factory=list)  # when each node that is still wanted was first asked for
     totals: Counter[str] = field(default_factory=Counter)
     leads: Counter[int] = field(default_factory=Counter)  # tenths of a second from our ask to the node
@@ -36,13 +37,19 @@ class _Pool:
                 self.leads[(now - self.asks.pop(0)) // 100] += 1
             else:
                 self.totals["came_unasked"] += 1
+                self.unasked += 1
         self.totals["left"] += len(self.nodes - nodes)
+        self.unasked = max(0, self.unasked - len(self.nodes - nodes))
         wanted = max(0, plan.target - len(nodes))
         self.totals["asked"] += max(0, wanted - len(self.asks))
         self.totals["never_came"] += max(0, len(self.asks) - wanted)
         self.asks = (self.asks + [now] * wanted)[:wanted]
         self.nodes, self.idle, self.saving = nodes, len(plan.idle), saving
-        self.peak_target, self.peak_nodes = (max(self.peak_target, plan.target), max(self.peak_nodes, len(nodes)))
+        self.peak_target, self.peak_nodes = self._our_peak(plan), max(self.peak_nodes, len(nodes))
+
+    def _our_peak(self, plan: PoolPlan) -> int:
+        """A target counts the nodes that are there, whoever bought them. Those that came unasked are not ours."""
+        return max(self.peak_target, plan.target - self.unasked)
 
     def accrue(self, now: int, price: float | None) -> None:
         elapsed = max(0, now - self.seen_at)

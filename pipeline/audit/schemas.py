@@ -1,12 +1,13 @@
 """JSON Schemas for every topic, generated from the event types."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from pydantic import TypeAdapter
 
 from pipeline.model.base import Json
 from pipeline.model.events import EVENT_TYPES, SCHEMA_VERSION, TOPIC_OF
 from pipeline.model.records import Record
+from pipeline.model.summary import Contents, Summary
 
 
 class Pause(TypedDict):
@@ -33,16 +34,29 @@ class Roster(TypedDict):
     pools: list[str]
 
 
+class Permit(TypedDict):
+    schema: int
+    kind: Literal["permit"]
+    permit: str
+
+
 class Head(TypedDict):
     schema: int
     kind: Literal["head"]
     file: int
     n: int
     hash: str
+    sink: NotRequired[str]
 
 
 def topic_schemas() -> dict[str, Json]:
-    types: dict[str, Any] = {"changes": Record, "control": Pause | Layout | Roster, "audit-heads": Head}
+    types: dict[str, Any] = {
+        "changes": Record,
+        "control": Pause | Layout | Roster | Permit,
+        "audit-heads": Head,
+        "clusters": Summary,
+        "contents": Contents,
+    }
     for kind, topic in TOPIC_OF.items():
         types[topic] = types[topic] | EVENT_TYPES[kind] if topic in types else EVENT_TYPES[kind]
     return {

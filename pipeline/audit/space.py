@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _ROLL_AFTER = 6 * HOUR
 _ROLL_QUIET_AFTER = 7 * DAY
+_LARGE_CHECKPOINTS = 16 * 2**20
 _WARN_AT = 0.8
 _RESUME_AT = 0.95  # lower than where input stops, so that the two do not alternate
 _MOST_RESERVED = 256 * 2**20  # of the disk, for decisions
@@ -27,6 +29,7 @@ class Limits:
     total_bytes: int = 20 * 2**30
     delete_oldest: bool = False
     delete_after: int | None = None
+    may_delete: Callable[[Path], bool] = lambda path: True  # not while a file waits to be archived
 
     def is_roll_due(self, chain: Chain) -> bool:
         """A quiet file stays open for longer, since its successor's checkpoints would outweigh it."""
@@ -34,7 +37,12 @@ class Limits:
         longest = _ROLL_QUIET_AFTER if is_quiet else _ROLL_AFTER
         if self.delete_after is not None:
             longest = min(longest, self.delete_after // 4)
-        return chain.other_bytes > self.file_bytes or now_ms() - chain.opened_at > longest
+        # A large fleet's files grow further, or they would hold little but checkpoints.
+        needed = (
+            min(4 * chain.checkpoint_bytes, self.total_bytes // 8) if chain.checkpoint_bytes > _LARGE_CHECKPOINTS else 0
+        )
+        most = max(self.file_bytes, needed)
+        return chain.other_bytes > most or now_ms() - chain.opened_at > longest
 
 
 class Space:
@@ -61,21 +69,26 @@ class Space:
     def _delete_what_may_go(self, chain: Chain) -> None:
         for path in store.list_files(self._directory)[:-1] if self._limits.delete_after is not None else ():
             try:
-                if now_ms() - store.last_written(path) < (self._limits.delete_after or 0):
+                if now_ms() - store.last_written(path) < (
+                    self._limits.delete_after or 0
+                ) or not self._limits.may_delete(path):
                     break
             except store.Damaged as error:
                 self._unreadable.report(f"{error}; its age is unknown, so it is kept")
                 continue
             chain.delete(path, "--delete-after")
         for path in store.list_files(self._directory)[:-2] if self._limits.delete_oldest else ():
-            if self._bytes_used() <= self._limits.total_bytes:
+            if self._bytes_used() <= self._limits.total_bytes or not self._limits.may_delete(path):
                 break
             chain.delete(path, "--delete-oldest")
 
     def tidy(self, chain: Chain) -> None:
         self._delete_what_may_go(chain)
         share, limit = self._share_used()
-        is_kept_by_deleting = self._limits.delete_oldest and limit == "--max-size"
+        can_delete = self._limits.delete_oldest and all(
+            map(self._limits.may_delete, store.list_files(self._directory)[:-2][:1])
+        )
+        is_kept_by_deleting = can_delete and limit == "--max-size"
         AUDIT_USED.set(0 if is_kept_by_deleting else share)
         is_full = not is_kept_by_deleting and share > (_RESUME_AT if self.shortage else 1)
         self.shortage = f"the directory has reached {limit}" if is_full else None

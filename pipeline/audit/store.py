@@ -29,7 +29,7 @@ PRAGMA user_version = {FORMAT};
 
 class Entry(NamedTuple):
     n: int
-    kind: str  # header, checkpoint, input, beats, event, gap, pruned or seal
+    kind: str  # header, hub, checkpoint, tail, input, beats, event, gap, pruned or seal
     part: int
     position: int
     cluster: str
@@ -93,6 +93,12 @@ def read_entries(path: Path, *kinds: str, after: int = 0, upto: int = 2**62) -> 
             f"SELECT {columns} FROM entries WHERE n > ? AND n <= ? {wanted} ORDER BY n", (after, upto, *kinds)
         )
         yield from map(Entry._make, rows)
+
+
+def events_between(path: Path, first_id: str, last_id: str) -> list[bytes]:
+    with reading(path) as database:
+        query = "SELECT CAST(body AS BLOB) FROM entries INDEXED BY event_ids WHERE id BETWEEN ? AND ? ORDER BY n"
+        return [body for (body,) in database.execute(query, (first_id, last_id))]
 
 
 def read_tail(path: Path) -> tuple[int, list[Entry]]:

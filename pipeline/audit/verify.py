@@ -10,9 +10,12 @@ import orjson
 from pipeline.audit import store
 from pipeline.audit.replay import Replay
 from pipeline.audit.store import Damaged, Entry
+from pipeline.engine.cluster import Step
 from pipeline.engine.output import ENGINE_VERSION, split_id
-from pipeline.model.base import MALFORMED
+from pipeline.model.base import MALFORMED, plural, some
 from pipeline.model.events import TOPIC_OF, Event, event_bytes
+
+_ACTUATION = b'"kind":"actuation"'
 
 
 @dataclass
@@ -23,6 +26,10 @@ class Verified:
     matched: int = 0
     not_stored: int = 0  # recomputed next to a gap or the log's ends, where the sink may not have had them
     not_recomputed: int = 0  # their input is not here, or another engine version made them
+    signed: int = 0  # records whose signatures are valid
+    unsigned: int = 0  # of clusters that had pinned no key
+    refused: int = 0
+    recomputed_by: list[str] = field(default_factory=list)  # releases, for what other engine versions made
     notes: list[str] = field(default_factory=list)
 
 
@@ -89,6 +96,7 @@ class _Comparison:
         self._replay, self._scratch, self._result = replay, scratch, result
         # By partition, then by cluster and topic: the first event found missing since one was found stored.
         self._holes: dict[int, dict[tuple[str, str], str | None]] = {}
+        self._signed_between: dict[str, tuple[int, int]] = {}  # by cluster
         replay.on_break = self._break
 
     def _break(self, part: int | None) -> None:
@@ -97,17 +105,19 @@ class _Comparison:
     def run(self) -> None:
         self._scratch.execute("CREATE TABLE recorded (id TEXT PRIMARY KEY, place TEXT, body BLOB)")
         for file, entry in self._replay.recorded():
-            if b'"kind":"actuation"' not in entry.body:
+            if _ACTUATION not in entry.body:
                 self._scratch.execute(
                     "INSERT OR IGNORE INTO recorded VALUES (?,?,?)",
                     (entry.id, f"{file.name}, entry {entry.n}", entry.body),
                 )
         self._scratch.execute("CREATE TABLE folded (record TEXT PRIMARY KEY) WITHOUT ROWID")
+        self._scratch.execute("CREATE TABLE vouched (body BLOB PRIMARY KEY)")
         for file, entry, step in self._replay.steps(any_engine=False):
             out = step.out
             if any(event.get("code") == "state_lost" for event in out.events):
                 self._break(entry.part)
             if self._replay.window.holds(out.cluster, out.ts):
+                self._count_signature(step)
                 if not step.is_repeat:
                     self._scratch.execute(
                         "INSERT OR IGNORE INTO folded VALUES (?)", (f"{out.cluster}/{out.epoch}/{out.seq}",)
@@ -116,6 +126,35 @@ class _Comparison:
                     if event["kind"] != "relist":
                         self._compare(event, entry.part, f"{file.name}, entry {entry.n}")
         self._check_leftovers()
+        self._check_results()
+
+    def _count_signature(self, step: Step) -> None:
+        self._result.signed += step.is_signed
+        self._result.refused += step.is_refused
+        self._result.unsigned += bool(step.cluster and not (step.is_signed or step.is_retirement))
+        if step.result and step.is_signed:
+            self._scratch.execute("INSERT OR IGNORE INTO vouched VALUES (?)", (event_bytes(step.result),))
+        if step.is_signed and step.cluster and step.cluster.link.trust.keys:
+            self._signed_between[step.out.cluster] = (
+                self._signed_between.get(step.out.cluster, (step.out.ts,))[0],
+                step.out.ts,
+            )
+
+    def _check_results(self) -> None:
+        """Any cluster can write the `actuations` topic, so what came from there is held against the signed log."""
+        strays = []
+        for _, entry in self._replay.recorded() if self._signed_between else ():
+            start, end = self._signed_between.get(entry.cluster, (0, 0))
+            if (
+                start < entry.ts < end
+                and _ACTUATION in entry.body
+                and not self._scratch.execute("SELECT 1 FROM vouched WHERE body = ?", (entry.body,)).fetchone()
+            ):
+                strays.append(entry.id or "")
+        if strays:
+            self._result.notes.append(
+                f"{plural(len(strays), 'actuation')} with no signed record in the log: {some(strays)}"
+            )
 
     def _compare(self, event: Event, part: int, source: str) -> None:
         row = self._scratch.execute("SELECT place, body FROM recorded WHERE id = ?", (event["id"],)).fetchone()
@@ -164,4 +203,5 @@ def verify(replay: Replay, known_head: str | None = None) -> Verified:
     with closing(sqlite3.connect("")) as scratch:
         _Comparison(replay, scratch, result).run()
     result.notes += replay.notes
+    result.recomputed_by = sorted(filter(None, replay.other_engines.values()))
     return result

@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from pipeline.cli import options, render
+from pipeline.cli.history import replaying
 from pipeline.cli.options import flag
-from pipeline.cli.terminal import emit, progress, say, warn, write_json
+from pipeline.cli.terminal import emit, say, warn, write_json
 from pipeline.model.base import Fault, InputError, Json
 from pipeline.model.times import SECOND, parse_time
 
@@ -139,10 +140,9 @@ def explain(
 
 def _explain_decision(data: Path, decision: str, output: str) -> None:
     from pipeline.audit.past import explain_decision
-    from pipeline.audit.replay import Replay, Window
 
-    with progress("replaying") as report:
-        document = explain_decision(Replay(data, Window(decision.rsplit("/", 4)[0]), report), decision)
+    with replaying(data, {}) as log:
+        document = explain_decision(log, decision)
     emit(document, output, render.past_decision)
 
 
@@ -168,10 +168,9 @@ def _explain_here(
         )
         return
     from pipeline.audit.past import clusters_at
-    from pipeline.audit.replay import Replay, Window
 
-    with progress("replaying") as report:
-        clusters = clusters_at(Replay(data, Window(cluster), report), at)
+    with replaying(data, {"cluster": cluster}) as log:
+        clusters = clusters_at(log, at)
     for own in clusters:
         show(explain(own, about))
 

@@ -13,7 +13,8 @@ def ask_server(server: str, path: str, token: str | None, **query: str | None) -
             "GET",
             f"{url}/api/v1/{path}",
             fields={name: value for name, value in query.items() if value},
-            headers={"Authorization": f"Bearer {token}"} if token else {},
+            # Headers go out as Latin-1, which this turns into UTF-8.
+            headers={"Authorization": f"Bearer {token}".encode().decode("latin-1")} if token else {},
             retries=False,
             timeout=urllib3.Timeout(connect=5, read=120),
         )

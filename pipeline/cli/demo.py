@@ -50,8 +50,7 @@ class Narrator:
             self._line(cluster, render.event_text(event))
 
     def conclude(self, view: FleetView) -> None:
-        with view.lock:
-            documents = [document for document in view.explanations(Subject(), None) if document["items"]]
+        documents = [document for document in view.explanations(Subject(), None) if document["items"]]
         say()
         say("Still pending, as fleetscale explain tells it:")
         for document in documents:

@@ -21,18 +21,21 @@ directory = click.argument("directory", type=options.PATH, metavar="DIR")
 
 
 @contextmanager
-def _replaying(path: Path, window: Json) -> Iterator[Replay]:
+def replaying(path: Path, window: Json) -> Iterator[Replay]:
+    from pipeline.audit.archive import fetched
     from pipeline.audit.replay import Replay, Window
     from pipeline.engine import tune_collector
 
     tune_collector()
-    with progress("reading") as report:
-        yield Replay(path, Window(**{name: value for name, value in window.items() if value is not None}), report)
+    with fetched(path, window.get("since") or 0) as local, progress("reading") as report:
+        yield Replay(local, Window(**{name: value for name, value in window.items() if value is not None}), report)
 
 
 def _show_verified(result: Json) -> None:
     say(f"The chain is whole: {result['entries']} entries in {plural(result['files'], 'file')}, head {result['head']}")
     say(f"Recomputed and equal byte for byte: {plural(result['matched'], 'event')}")
+    if result["signed"] or result["refused"]:
+        say(f"Records: {result['signed']} validly signed, {result['unsigned']} unsigned, {result['refused']} refused")
     if result["not_stored"]:
         say(f"Recomputed but not stored here (at a gap, or at the start or end): {result['not_stored']}")
     if result["not_recomputed"]:
@@ -49,16 +52,24 @@ def _show_verified(result: Json) -> None:
 @click.option("--verify", is_flag=True, help="Check the hash chain, and compare every event with a recomputation.")
 @flag("--head", metavar="HASH", help="With --verify: a head kept elsewhere, which the chain must contain.")
 @click.option("--config", "config_path", metavar="FILE", help="Show what this config would have decided differently.")
+@click.option("--totals", "with_totals", is_flag=True, help="With --config and -o json or yaml: end with the totals.")
 @options.window
 @options.output
 def replay(
-    directory: Path, verify: bool, head: str | None, config_path: str | None, output: str, **window: Any
+    directory: Path,
+    verify: bool,
+    head: str | None,
+    config_path: str | None,
+    with_totals: bool,
+    output: str,
+    **window: Any,
 ) -> None:
-    """Recompute the decisions in an audit directory, or in one file of it.
+    """Recompute the decisions in an audit directory, one file of it, or an archive.
 
     \b
     Examples:
       fleetscale replay fleetscale-data --verify
+      fleetscale replay s3://audit/fleetscale --verify --since 2027-01-01T00:00:00Z
       fleetscale replay fleetscale-data --config lower-max.yaml --cluster prod-east
     """
     from pipeline.audit import verify as verifying
@@ -67,15 +78,17 @@ def replay(
 
     if config_path and (verify or head):
         raise click.UsageError("--verify checks the recorded config's decisions; run --config on its own")
-    with _replaying(directory, window) as log:
+    with replaying(directory, window) as log:
         if verify or head:
             emit(asdict(verifying.verify(log, head)), output, _show_verified)
             return
         if config_path:
-            rows = 0
-            for row in what_if.differences(log, load_config(config_path)):
+            rows, totals = 0, what_if.Totals()
+            for row in what_if.differences(log, load_config(config_path), totals):
                 emit(row, output, render.what_if_row)
                 rows += 1
+            if output == "table" or with_totals:
+                emit({"totals": totals.rows()}, output, render.what_if_totals)
             (say if output == "table" else warn)(f"{plural(rows, 'decision')} would have differed. {what_if.LIMIT}")
         else:
             for event in log.events("decision", "admission", "gang"):
@@ -97,7 +110,7 @@ def compare(directory: Path, output: str, **window: Any) -> None:
     """
     from pipeline.audit.compare import compare
 
-    with _replaying(directory, window) as log:
+    with replaying(directory, window) as log:
         result = compare(log)
     emit(result, output, render.comparison)
     for note in log.notes:
@@ -117,7 +130,7 @@ def export(directory: Path, to: Path, **window: Any) -> None:
     """
     from pipeline.audit.export import export
 
-    with _replaying(directory, window) as log:
+    with replaying(directory, window) as log:
         rows = export(log, to)
     table(("TABLE", "NEW ROWS"), [(to / f"{kind}.parquet", count) for kind, count in rows.items()])
 

@@ -103,7 +103,7 @@ def resume(**scope: Any) -> None:
 @data
 @options.kafka(required=False)
 def retire(cluster: str, data: Path, access: Access | None) -> None:
-    """Drop a cluster's state and close its open diagnoses. Stop its watcher first.
+    """Drop a cluster's state and its pinned keys, and close its open diagnoses. Stop its watcher first.
 
     \b
     Example:
@@ -113,13 +113,16 @@ def retire(cluster: str, data: Path, access: Access | None) -> None:
     from pipeline.hosts.parts import retire_record
     from pipeline.inputs.config_file import checked_cluster_name
     from pipeline.transport.clients import Writer
-    from pipeline.transport.control import Control
+    from pipeline.transport.control import Control, permit_entry
 
     checked_cluster_name(cluster)
     if access:
-        control, writer = Control(access, "operator"), Writer(access)
-        writer.send("changes", control.partition(cluster), cluster, retire_record(cluster))
-        writer.finish()
+        partition, record = Control(access, "operator").partition(cluster), retire_record(cluster)
+        # The permit must be there before the agents meet the record.
+        for entry in (("control", 0, *permit_entry(record)), ("changes", partition, cluster, record)):
+            writer = Writer(access)
+            writer.send(*entry)
+            writer.finish()
     else:
         post(data, {"schema": 1, "kind": "retire", "cluster": cluster})
     say(f"Retired {cluster}. A watcher that still runs under that name will bring it back.")

@@ -45,6 +45,12 @@ def _address(text: str) -> tuple[str, int]:
     return match[1] or "127.0.0.1", int(match[2])
 
 
+def _namespace(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise ValueError(f"{text!r} is not a namespace's name")
+    return text
+
+
 def _size(text: str) -> int:
     if (size := parse_nanos(text) // NANO) < 4096:
         raise ValueError(f"{text} is in bytes; add a unit, as in 64Mi")
@@ -80,6 +86,16 @@ recording = flag(
     type=click.Path(readable=False),
     help="Read a recording instead of a cluster, and exit at its end.",
 )
+signing_key = flag(
+    "--signing-key-file",
+    metavar="FILE",
+    help="The secret that the cluster's records are signed with; see docs/trust.md.",
+)
+lease_namespace = flag(
+    "--lease-namespace",
+    type=Parsed("namespace", _namespace),
+    help="Where actuators keep their Lease.  [default: kube-system]",
+)
 clusters = together(config, kubeconfig, contexts, cluster)
 service = together(
     flag("--metrics", type=ADDRESS, help="Serve /metrics, /healthz and /readyz here."),
@@ -100,6 +116,7 @@ journal = together(
         help="At --max-size, delete the oldest files and record that.",
     ),
     flag("--delete-after", type=DURATION, help="Delete files that are older than this, such as 90d, and record that."),
+    flag("--archive", metavar="URL", help="Copy sealed files to s3://BUCKET/PREFIX. None is deleted before that."),
     flag("--file-size", type=SIZE, default="64Mi", show_default=True, help="Start a new file after this much."),
 )
 window = together(

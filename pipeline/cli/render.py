@@ -4,6 +4,7 @@ from collections import Counter
 
 from pipeline.cli.terminal import say, say_wrapped, table
 from pipeline.model.base import Json, Printable, plural, some
+from pipeline.model.pauses import describe_pause
 from pipeline.model.quantity import format_resource, format_worth
 from pipeline.model.times import SECOND, format_duration
 
@@ -123,12 +124,36 @@ def status(document: Json) -> None:
             cluster["trouble"] or "ok",
             _age(cluster["age_seconds"]),
             cluster["watcher_version"] or None,
-            sum(entry["count"] for entry in cluster["pending"]),
+            {True: "yes", False: "unsigned", None: None}[cluster.get("signed")],
+            *(
+                sum(own["count"] for own in cluster["pending"] if (own["verdict"] == "queued") == jobs)
+                for jobs in (False, True)
+            ),
         )
         for pool in cluster["pools"] or [{}]:
             rows.append((*lead, *map(pool.get, ("pool", "mode", "current", "target", "code"))))
-    table(("CLUSTER", "STATE", "AGE", "WATCHER", "PENDING", "POOL", "MODE", "CURRENT", "TARGET", "CODE"), rows)
+    table(
+        (
+            "CLUSTER",
+            "STATE",
+            "AGE",
+            "WATCHER",
+            "SIGNED",
+            "PENDING",
+            "QUEUED",
+            "POOL",
+            "MODE",
+            "CURRENT",
+            "TARGET",
+            "CODE",
+        ),
+        rows,
+    )
     for cluster in document["clusters"]:
+        if cluster.get("trouble_detail"):
+            say_wrapped(cluster["trouble_detail"], f"{cluster['cluster']}: ", "    ")
+        for pool in (pool for pool in cluster["pools"] if pool.get("pause")):
+            say_wrapped(f"{pool['pool']} is {describe_pause(pool['pause'])}", f"{cluster['cluster']}: ", "    ")
         for problem in cluster.get("problems", ()):
             say_wrapped(problem["reason"], f"{cluster['cluster']}: ", "    ")
         if cluster.get("draining"):
@@ -215,6 +240,19 @@ def what_if_row(row: Json) -> None:
         for side in (row["recorded"], row["other"])
     ]
     say(f"{row['ts']}  {row['cluster']}  {row['pool']:<12} recorded: {sides[0]:<36} other: {sides[1]}")
+
+
+def what_if_totals(document: Json) -> None:
+    rows = [
+        (
+            row["cluster"],
+            row["pool"],
+            *(row[side][name] for name in ("node_hours", "cost") for side in ("recorded", "other")),
+        )
+        for row in document["totals"]
+    ]
+    sums = [round(sum(row[column] or 0 for row in rows), 4) for column in range(2, 6)]
+    table(("CLUSTER", "POOL", "NODE-HOURS", "OTHER-NODE-HOURS", "COST", "OTHER-COST"), [*rows, ("in all", "", *sums)])
 
 
 def event_text(event: Printable) -> str:

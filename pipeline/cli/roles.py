@@ -4,6 +4,8 @@ import logging
 import sys
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +48,7 @@ def serve_dashboard(view: FleetView, flags: Json) -> str | None:
         return serve(
             view,
             flags["listen"] or options.ADDRESS(options.DEFAULT_LISTEN),
-            options.dashboard_token(flags["token_file"]),
+            partial(options.dashboard_token, flags["token_file"]),
         )
     except Fault as error:
         if flags["listen"] or isinstance(error, InputError):
@@ -55,13 +57,20 @@ def serve_dashboard(view: FleetView, flags: Json) -> str | None:
         return None
 
 
-def _limits(flags: Json) -> Limits:
+def _limits(service: Service, data: Path, flags: Json) -> Limits:
+    """Also starts archiving, if that is asked for."""
+    from pipeline.audit.archive import Archive
     from pipeline.audit.space import Limits
 
     if flags["delete_after"] is not None and flags["delete_after"] < HOUR:
         raise InputError("--delete-after: give at least 1h; to keep everything, leave it out")
     file_bytes = min(flags["file_size"], flags["max_size"] // 4)
-    return Limits(file_bytes, flags["max_size"], flags["delete_oldest"], flags["delete_after"])
+    limits = Limits(file_bytes, flags["max_size"], flags["delete_oldest"], flags["delete_after"])
+    if not flags["archive"]:
+        return limits
+    archive = Archive(flags["archive"])
+    service.spawn(partial(archive.keep_up_with, data, service.stop))
+    return replace(limits, may_delete=archive.has)
 
 
 def _config(flags: Json) -> Config:
@@ -113,21 +122,25 @@ def run(data: Path | None, output: str, **flags: Any) -> None:
       fleetscale run --config config.yaml --context prod-east --context prod-west
       fleetscale run --from recording.jsonl -o json
     """
-    from pipeline.hosts.embedded import open_journal, run_live, run_recording
+    from pipeline.hosts.embedded import open_engine, run_live, run_recording
+    from pipeline.web.recorder import keep_history
     from pipeline.web.view import FleetView
 
     service, config, view = start_service(flags), _config(flags), FleetView()
     with ExitStack() as stack:
         if flags["recording"]:
             data = data or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            journal = stack.enter_context(open_journal(data, _limits(flags), view, on_kafka=False))
+            if flags["archive"]:
+                raise InputError("--archive is for a run that goes on, and not for a recording")
+            engine = stack.enter_context(open_engine(data, _limits(service, data, flags), view))
             if flags["listen"]:
                 serve_dashboard(view, flags)
-            run_recording(service, _recorded(config, flags), journal, view, lambda event: show_event(event, output))
+            run_recording(service, _recorded(config, flags), engine, lambda event: show_event(event, output))
             return
         data, targets = data or options.DEFAULT_DATA, _targets(config, flags)
         serve_dashboard(view, flags)
-        journal = stack.enter_context(open_journal(data, _limits(flags), view, on_kafka=False))
+        engine = stack.enter_context(open_engine(data, _limits(service, data, flags), view))
+        service.spawn(partial(keep_history, view, data, flags["delete_after"], service.stop))
         run_live(
             service,
             targets,
@@ -135,8 +148,8 @@ def run(data: Path | None, output: str, **flags: Any) -> None:
             flags["config_path"],
             config,
             data,
-            journal,
-            view,
+            engine,
+            view.pauses,
             lambda event: show_event(event, output),
         )
 
@@ -144,6 +157,7 @@ def run(data: Path | None, output: str, **flags: Any) -> None:
 @click.command()
 @options.clusters
 @options.recording
+@options.signing_key
 @options.service
 @options.kafka()
 def watch(access: Access, **flags: Any) -> None:
@@ -153,13 +167,15 @@ def watch(access: Access, **flags: Any) -> None:
     Example:
       fleetscale watch --kafka kafka:9092 --config config.yaml --context prod-east
     """
-    from pipeline.hosts.kafka_roles import publish_recording, run_watchers
+    from pipeline.hosts.kafka_watcher import publish_recording, run_watchers
+    from pipeline.hosts.keys import Keys
 
     service, config = start_service(flags), _config(flags)
     if flags["recording"]:
         publish_recording(access, _recorded(config, flags))
     else:
-        run_watchers(service, access, _targets(config, flags), flags["config_path"], config)
+        keys = Keys(flags["signing_key_file"])
+        run_watchers(service, access, _targets(config, flags), flags["config_path"], config, keys)
 
 
 @click.command()
@@ -196,19 +212,25 @@ def agents(access: Access, session_timeout: int, checkpoint_every: int, **flags:
 
 @click.command()
 @options.clusters
+@options.signing_key
+@options.lease_namespace
 @options.service
 @options.kafka()
-def actuate(access: Access, **flags: Any) -> None:
+def actuate(access: Access, lease_namespace: str | None, **flags: Any) -> None:
     """Apply decisions to the pools that have an actuator, and answer Kueue.
+
+    Start two: one acts, and the other stands by.
 
     \b
     Example:
       fleetscale actuate --kafka kafka:9092 --config config.yaml --context prod-east
     """
-    from pipeline.hosts.kafka_roles import run_actuators
+    from pipeline.hosts.kafka_actuator import run_actuators
+    from pipeline.hosts.keys import Keys
 
     service, config = start_service(flags), _config(flags)
-    run_actuators(service, access, _targets(config, flags), flags["kubeconfig"], flags["config_path"], config)
+    targets, keys = _targets(config, flags), Keys(flags["signing_key_file"])
+    run_actuators(service, access, targets, flags["kubeconfig"], flags["config_path"], config, keys, lease_namespace)
 
 
 @click.command()
@@ -225,16 +247,24 @@ def audit(access: Access, data: Path, **flags: Any) -> None:
     Example:
       fleetscale audit --kafka kafka:9092 --data audit
     """
-    from pipeline.hosts.embedded import open_journal
+    from pipeline.audit.kafka_journal import KafkaJournal
+    from pipeline.hosts.kafka_view import KafkaView
     from pipeline.hosts.sink import Sink
+    from pipeline.transport.control import Control
+    from pipeline.web.recorder import keep_history
     from pipeline.web.view import FleetView
 
-    service, view = start_service(flags), FleetView()
+    service, view = start_service(flags), FleetView(on_kafka=True)
     serve_dashboard(view, flags)
-    with open_journal(data, _limits(flags), view, on_kafka=True) as journal:
-        sink = Sink(service, access, journal, view)
+    with KafkaJournal(data, _limits(service, data, flags)) as journal:
+        control = Control(access, "audit")
+        history = partial(keep_history, view, data, flags["delete_after"])
+        for work in (control.follow, KafkaView(access, control, view).follow, history):
+            service.spawn(partial(work, service.stop))
+        sink = Sink(service, access, control, journal)
         sink.run()
     sink.close()
+    service.join(1)
 
 
 @click.command()
@@ -268,7 +298,7 @@ def demo(serve: bool, data: Path | None, output: str, **flags: Any) -> None:
 
 
 @click.command(hidden=True)
-@flag("--out", type=options.PATH, required=True, help="Where to write kubeconfig and config.yaml.")
+@flag("--out", type=options.PATH, required=True, help="Where to write kubeconfig, config.yaml and signing-key.")
 @flag("--listen", type=options.ADDRESS, default="127.0.0.1:0", help="The simulated API servers' address.")
 @flag("--advertise", metavar="HOST", default="127.0.0.1", help="The host that the kubeconfig names.")
 def simulate(out: Path, listen: tuple[str, int], advertise: str) -> None:

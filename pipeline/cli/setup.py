@@ -65,6 +65,8 @@ def init(
 @click.command()
 @options.clusters
 @flag("--role", type=click.Choice(["watch", "actuate", "all"]), default="all", help="Check only this role's rights.")
+@options.signing_key
+@options.lease_namespace
 @options.kafka(required=False)
 def doctor(access: Access | None, role: str, **flags: Any) -> None:
     """Check the config, permissions, Kafka and actuators, and say how to fix each failure. Changes nothing.

@@ -1,7 +1,7 @@
 """Saves and loads a shard: zstd-compressed JSON lines, so that neither needs a second copy in memory."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache
 from itertools import islice
 
@@ -35,7 +35,7 @@ def _state_reader() -> TypeAdapter[tuple[Link, Memory]]:
 
 
 def _lines(shard: Shard) -> Iterator[Json]:
-    yield {"schema": VERSION, "next_offset": shard.next_offset}
+    yield {"schema": VERSION, "next_offset": shard.next_offset, "spent_permits": shard.spent_permits}
     for name, cluster in shard.clusters.items():
         yield {"cluster": name, "state": (cluster.link, cluster.memory)}
         for epoch, tables in {"": cluster.tables, **cluster.staged}.items():
@@ -52,10 +52,20 @@ def dump(shard: Shard) -> bytes:
     return b"".join([*parts, compressor.flush()])
 
 
-def load(data: bytes, shard: Shard | None = None) -> Shard:
-    lines = map(orjson.loads, io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(data), 2**20))
+def _parse(data: bytes, only: Container[str] | None) -> Iterator[Json]:
+    is_wanted = True
+    for line in io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(data), 2**20):
+        if is_wanted or line.startswith((b'{"cluster"', b'{"end"')):
+            entry = orjson.loads(line)
+            is_wanted = only is None or "cluster" not in entry or entry["cluster"] in only
+            if is_wanted:
+                yield entry
+
+
+def load(data: bytes, shard: Shard | None = None, only: Container[str] | None = None) -> Shard:
+    """With `only`, other clusters are passed over."""
     try:
-        return _read(lines, shard or Shard())
+        return _read(_parse(data, only), shard or Shard())
     except (*MALFORMED, StopIteration, NameError, zstandard.ZstdError) as error:
         raise BadCheckpoint(f"the checkpoint cannot be read: {error!r:.200}") from None
 
@@ -67,12 +77,15 @@ def _read(lines: Iterator[Json], shard: Shard) -> Shard:
             f"a checkpoint has format {header['schema']}, and this release reads up to {VERSION}; upgrade"
         )
     shard.next_offset, shard.clusters = header["next_offset"], {}
+    shard.spent_permits = header.get("spent_permits", [])
     while "end" not in (line := next(lines)):
         if "cluster" in line:
             cluster = shard.clusters[line["cluster"]] = Cluster(line["cluster"])
             if header["schema"] == 1:
                 migrations.state_from_format_1(line["state"][1])
             cluster.link, cluster.memory = _state_reader().validate_python(line["state"])
+            if header["schema"] == 1 and cluster.can_decide:
+                cluster.link.fresh_at = cluster.link.ts
             cluster.config = LoggedConfig.model_validate(cluster.link.config)
         elif "tables" in line:
             tables = Tables(line["expendable_cutoff"])

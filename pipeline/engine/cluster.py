@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.engine import containment, ledger, metering, node_events, node_ledger
+from pipeline.engine import containment, ledger, listings, metering, node_events, node_ledger
 from pipeline.engine.decisions import emit_decisions, reopen_unanswered
 from pipeline.engine.diagnoses import close_all, diagnose_pods, diagnose_workloads
 from pipeline.engine.drains import emit_drains, see_drain_result
 from pipeline.engine.gangs import answer_gangs
-from pipeline.engine.memory import Link, Listing, Memory
+from pipeline.engine.memory import Link, Memory
 from pipeline.engine.output import Output
-from pipeline.model.base import Json
+from pipeline.model.base import Json, clip
 from pipeline.model.config import LoggedConfig
 from pipeline.model.events import Actuation, ConfigChange
 from pipeline.model.names import is_essential
@@ -24,18 +24,14 @@ from pipeline.sizing.consolidate.stage import Orders, consolidate
 
 # Heartbeats come each second. A longer step is a silence or a clock that jumped, and counts as no time.
 LONGEST_STEP = 5 * SECOND
-TAKEOVER_AFTER = 10 * SECOND
-COMPLAIN_EVERY = 30 * SECOND
 ROUND_EVERY = SECOND
 CHEAP_ROUND = 25  # milliseconds
 MOST_DIAGNOSES = 5000
 _WORK_OF_AN_EVENT = 60
-_MOST_LISTINGS = 2
 _MOST_SET_ASIDE_EVENTS = 50  # for one record
 _SET_ASIDE_FOR = HOUR
 _FIRST_RETRY = 10 * SECOND
 _LONGEST_RETRY = 10 * MINUTE
-_MOST_REMEMBERED_EPOCHS = 16
 
 
 @dataclass
@@ -45,6 +41,10 @@ class Step:
     out: Output
     cluster: Cluster | None = None
     is_repeat: bool = False
+    is_retirement: bool = False
+    is_signed: bool = False
+    is_refused: bool = False
+    result: Actuation | None = None
     round_due: bool = False
     workloads: set[str] = field(default_factory=set)
     plan: Plan | None = None
@@ -59,12 +59,6 @@ def _changed_paths(old: object, new: object, path: str = "") -> list[str]:
             for p in _changed_paths(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
         ]
     return [] if old == new else [path if isinstance(old, dict) or isinstance(new, dict) else f"{path}: {old} -> {new}"]
-
-
-def _remember(entries: dict[str, int], key: str, ts: int) -> None:
-    entries[key] = ts
-    if len(entries) > _MOST_REMEMBERED_EPOCHS:
-        del entries[min(entries, key=lambda name: (entries[name], name))]
 
 
 class Cluster:
@@ -84,6 +78,7 @@ class Cluster:
         """The first stage: bring the tables up to date."""
         link, kind, epoch = self.link, record["type"], record["epoch"]
         if kind == "actuation":
+            step.result = record["result"]
             self._see_result(record["result"], record["uid"])
         elif kind == "presence":
             if record["uid"] == link.uid:
@@ -91,57 +86,22 @@ class Cluster:
         elif kind == "retire":
             close_all(self.memory, step.out)
             self._meter(step.out, is_last=True)
+        elif kind == "trouble":
+            link.trouble = clip(record.get("reason", ""))
         elif link.uid and record.get("uid") != link.uid:
-            code, source = (
-                ("recording_refused", "a recording")
-                if record.get("recording")
-                else ("cluster_mismatch", "another cluster")
-            )
-            self._complain(
-                step.out,
-                code,
-                f"{self.name} is the cluster with kube-system UID {link.uid}; {source} uses its name",
-                once=True,
-            )
+            listings.report_stranger(link, record, step.out)
         elif epoch == link.epoch:
             self._follow(record, step)
         elif kind == "begin" and epoch not in self.staged:
-            self._begin(record)
-        elif epoch in self.staged:
-            self._stage(record, step)
-        else:
-            self._compare_config(record, step.out)
-            self._hear_rival(step.out)
-
-    def _complain(self, out: Output, code: str, reason: str, once: bool = False) -> None:
-        key = f"{out.epoch} {code}"
-        last = self.link.complaints.get(key)
-        # Listing again soon would only meet the same error.
-        every = min(HOUR // 2, COMPLAIN_EVERY << min(max(0, self.link.trips - 1), 10))
-        if last is None or not (once or 0 <= out.ts - last < every):
-            _remember(self.link.complaints, key, out.ts)
-            if code == "relist":
-                out.ask_for_listing(reason)
+            listings.begin(link, self.staged, record)
+        elif epoch not in self.staged:
+            listings.compare_config(link, record, self.memory.now, step.out)
+            listings.hear_rival(link, self.config, step.out)
+        elif listings.add(link, self.staged, record, step.out):
+            if self._would_stop_acting(record):
+                listings.drop(link, self.staged, epoch)  # It is asked to list again if the present watcher goes silent.
             else:
-                out.reject(code, reason)
-
-    def _note_config(self, epoch: str, config: Json) -> None:
-        link, read = self.link, LoggedConfig.model_validate(config)
-        link.configs[epoch] = digest(read.model_dump(exclude={"pools": {"__all__": {"paused"}}}))
-        link.live_pools[epoch] = sorted(name for name, rules in read.pools.items() if rules.live)
-        if len(link.configs) > _MOST_REMEMBERED_EPOCHS:
-            oldest = next(other for other in link.configs if other != link.epoch)
-            del link.configs[oldest], link.live_pools[oldest]
-
-    def _compare_config(self, record: Json, out: Output) -> None:
-        link = self.link
-        if "config" in record:
-            self._note_config(out.epoch, record["config"])
-        own, theirs = link.configs.get(link.epoch), link.configs.get(out.epoch)
-        if own and theirs and own != theirs and link.whole and not link.recording:
-            link.rival_heard = self.memory.now
-            reason = f"the watcher of epoch {out.epoch} has another config than the one in use, and is not followed"
-            self._complain(out, "second_watcher", reason, once=True)
+                self._take_over(record, step)
 
     def _would_stop_acting(self, record: Json) -> bool:
         """Whether a listing comes from a second watcher that would put a live pool into dry run."""
@@ -149,41 +109,6 @@ class Cluster:
             return False
         pools = self.link.listings[record["epoch"]].config.get("pools", {})
         return any(rules.live and not pools.get(name, {}).get("live") for name, rules in self.config.pools.items())
-
-    def _hear_rival(self, out: Output) -> None:
-        if out.epoch not in self.link.rivals:
-            _remember(self.link.rivals, out.epoch, out.ts)
-        if not self.link.whole:
-            self._complain(out, "relist", "the engine holds no whole view of the cluster")
-        elif abs(out.ts - self.link.rivals.get(out.epoch, out.ts)) > TAKEOVER_AFTER:
-            self._complain(out, "relist", "the watcher that the engine followed is silent or cut off")
-        elif {*self.link.live_pools.get(out.epoch, ())} > {name for name, own in self.config.pools.items() if own.live}:
-            self._complain(out, "relist", "the watcher that the engine followed has fewer live pools")
-
-    def _begin(self, record: Json) -> None:
-        if len(self.staged) >= _MOST_LISTINGS:
-            self._drop_listing(min(self.staged, key=lambda epoch: (self.link.listings[epoch].ts, epoch)))
-        config = LoggedConfig.model_validate(record["config"])
-        self._note_config(record["epoch"], record["config"])
-        self.staged[record["epoch"]] = Tables(config.policy.expendable_cutoff)
-        self.link.listings[record["epoch"]] = Listing(record["seq"] + 1, record["ts"], record["config"])
-
-    def _drop_listing(self, epoch: str) -> None:
-        self.staged.pop(epoch, None)
-        self.link.listings.pop(epoch, None)
-
-    def _stage(self, record: Json, step: Step) -> None:
-        epoch, listing = record["epoch"], self.link.listings[record["epoch"]]
-        if record["seq"] > listing.next_seq:
-            self._drop_listing(epoch)
-            self._report_gap(step.out, listing.next_seq)
-        elif record["seq"] == listing.next_seq:
-            listing.next_seq, listing.ts = listing.next_seq + 1, record["ts"]
-            self.staged[epoch].apply(record.get("changes", ()))
-            if record["type"] == "end" and self._would_stop_acting(record):
-                self._drop_listing(epoch)  # It is asked to list again if the present watcher goes silent.
-            elif record["type"] == "end":
-                self._take_over(record, step)
 
     def _take_over(self, record: Json, step: Step) -> None:
         link, epoch = self.link, record["epoch"]
@@ -196,7 +121,7 @@ class Cluster:
         self.tables.newly_set_aside = [
             subject for subject in sorted(self.tables.set_aside) if subject not in old.set_aside
         ]
-        self._drop_listing(epoch)
+        listings.drop(link, self.staged, epoch)
         link.uid, link.recording, link.version = (
             record.get("uid"),
             bool(record.get("recording")),
@@ -215,22 +140,17 @@ class Cluster:
         self._inventory = None
         self._take_news(step, watched=False, is_first=is_first)
 
-    def _report_gap(self, out: Output, expected: int) -> None:
-        reason = f"records {expected} to {out.seq - 1} of epoch {out.epoch} are missing"
-        out.reject("gap", reason)
-        self._complain(out, "relist", reason)
-
     def _follow(self, record: Json, step: Step) -> None:
         link, memory = self.link, self.memory
         if record["seq"] < link.next_seq:
             step.is_repeat = True
             return
         if not link.whole:
-            self._hear_rival(step.out)
+            listings.hear_rival(link, self.config, step.out)
             return
         if record["seq"] > link.next_seq:
             link.whole = False
-            self._report_gap(step.out, link.next_seq)
+            listings.report_gap(link, step.out, link.next_seq)
             return
         down, elapsed = record.get("down", []), record["ts"] - link.ts
         could_decide = self.can_decide
@@ -238,7 +158,7 @@ class Cluster:
         metering.pass_time(memory, link.ts, self.can_decide, link.recording)
         self._meter(step.out, is_last="last" in record)
         if self.can_decide:
-            link.rivals = {}
+            link.rivals, link.fresh_at, link.trouble = {}, link.ts, ""
             if could_decide and elapsed > 0 and (elapsed <= LONGEST_STEP or link.recording):
                 memory.now += elapsed
                 link.trips = link.trips if memory.now < link.tripped_at + HOUR else 0
@@ -247,7 +167,7 @@ class Cluster:
                 memory.history.consolidation.forget_findings()
                 self._inventory = None
         if "config" in record:
-            self._note_config(link.epoch, record["config"])
+            listings.note_config(link, link.epoch, record["config"])
             self._see_config(record["config"], record.get("by"), step.out)
         if record.get("changes") or "config" in record:
             self.tables.apply(record.get("changes", ()))
@@ -456,9 +376,9 @@ class Cluster:
     def trip(self, out: Output, error: Exception) -> None:
         """A record could not be applied, so the tables may be half changed. Drop them, and hold until a new listing."""
         out.reject("engine_error", containment.describe(error))
-        self._drop_listing(out.epoch)
+        listings.drop(self.link, self.staged, out.epoch)
         if out.epoch == self.link.epoch:
             self.link.whole, self._inventory = False, None
             self.tables = Tables(self.config.policy.expendable_cutoff)
         self.link.trips, self.link.tripped_at = self.link.trips + 1, self.memory.now
-        _remember(self.link.complaints, f"{out.epoch} relist", out.ts)
+        listings.remember(self.link.complaints, f"{out.epoch} relist", out.ts)

@@ -108,6 +108,17 @@ class Listing:
 
 
 @dataclass
+class Trust:
+    """Who may write a cluster's log, and enough of what they wrote to know a copy."""
+
+    keys: list[str] = field(default_factory=list)  # pinned; none while the cluster has never signed
+    epochs: dict[str, tuple[int, int]] = field(default_factory=dict)  # each one's highest sequence number and time
+    forgotten_until: int = 0  # the latest time of an epoch that is no longer among them
+    reported: list[str] = field(default_factory=list)  # the latest refusals' epochs and codes
+    refused_at: int | None = None  # on the cluster's clock
+
+
+@dataclass
 class Link:
     """Which watcher the engine follows."""
 
@@ -128,3 +139,6 @@ class Link:
     rival_heard: int | None = None  # when a watcher with another config last was, on the cluster's clock
     trips: int = 0  # how often the tables were dropped for an error, of late
     tripped_at: int = 0
+    fresh_at: int = 0  # the watcher's time when the view was last whole and healthy
+    trouble: str = ""  # why the watcher cannot watch, in its own words
+    trust: Trust = field(default_factory=Trust)

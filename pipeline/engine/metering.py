@@ -50,7 +50,7 @@ def _requests(nodes: list[str], tables: Tables, team_labels: list[str]) -> dict[
     return {payer: np.array(_amounts(by_payer[payer].items())) for payer in sorted(by_payer)}
 
 
-def _shares(nodes: list[str], tables: Tables, team_labels: list[str]) -> Iterator[tuple[Payer, float, Amounts]]:
+def shares_of(nodes: list[str], tables: Tables, team_labels: list[str]) -> Iterator[tuple[Payer, float, Amounts]]:
     """Each payer's part of these nodes, and what it requests on an average one. The parts add up to one."""
     offered: Counter[str] = Counter()
     for name in nodes:
@@ -64,6 +64,13 @@ def _shares(nodes: list[str], tables: Tables, team_labels: list[str]) -> Iterato
         rest -= part
         yield payer, part, own / len(nodes)
     yield _NOBODY, max(rest, 0), (whole - requested) / max(len(nodes), 1)
+
+
+def nodes_by_pool(tables: Tables, history: History) -> dict[str, list[str]]:
+    by_pool: dict[str, list[str]] = {}
+    for name in tables.nodes.keys() & history.nodes.keys():
+        by_pool.setdefault(history.nodes[name].pool, []).append(name)
+    return by_pool
 
 
 def count_nodes(meter: Meter, history: History) -> None:
@@ -88,12 +95,10 @@ def pass_time(memory: Memory, now: int, is_seen: bool, is_recording: bool) -> No
 
 def sample(meter: Meter, tables: Tables, history: History, config: LoggedConfig) -> None:
     """Shares out the node time since the last sample, as the pools are used now."""
-    by_pool: dict[str, list[str]] = {}
-    for name in tables.nodes.keys() & history.nodes.keys():
-        by_pool.setdefault(history.nodes[name].pool, []).append(name)
+    by_pool = nodes_by_pool(tables, history)
     for pool, milliseconds in sorted(meter.unshared.items()):
         hours, price = milliseconds / HOUR, config.pools[pool].price if pool in config.pools else None
-        for (namespace, team), part, amounts in _shares(by_pool.get(pool, []), tables, config.policy.team_labels):
+        for (namespace, team), part, amounts in shares_of(by_pool.get(pool, []), tables, config.policy.team_labels):
             share = meter.shares.setdefault(repr((pool, namespace, team)), Share(pool, namespace, dict(team)))
             share.node_hours += part * hours
             share.cost = share.cost if price is None else (share.cost or 0) + part * hours * price

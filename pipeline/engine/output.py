@@ -1,5 +1,6 @@
 """Collects the events of one record and gives them their ids."""
 
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any, cast
 
@@ -39,11 +40,11 @@ def _cut(value: Any, most: int) -> Any:
     return value
 
 
-def _within_size(event: Event) -> Event:
+def within_size[E: Mapping[str, Any]](event: E) -> E:
     """The last guard: a record that Kafka refuses would stop its whole partition."""
     most = MOST_REASON_CHARS
     while len(orjson.dumps(event)) > MOST_EVENT_BYTES and most:
-        event = cast(Event, {name: _cut(value, most) for name, value in event.items()} | {"truncated": True})
+        event = cast(E, {name: _cut(value, most) for name, value in event.items()} | {"truncated": True})
         most //= 2
     return event
 
@@ -62,7 +63,7 @@ class Output:
         return {"apply": apply, "cluster_uid": cluster_uid, "position": {"epoch": self.epoch, "seq": self.seq}}
 
     def emit(self, event: Event) -> None:
-        self.events.append(_within_size(event))
+        self.events.append(within_size(event))
 
     def reject(self, code: str, reason: str, subject: str = "") -> None:
         event: Rejected = {**self.envelope(), "kind": "rejected", "code": code, "reason": reason, "subject": subject}

@@ -8,6 +8,7 @@ from pipeline.model.times import MINUTE, SECOND, format_duration
 from pipeline.model.wire import PRESENCE_EVERY
 
 RIVAL_SHOWS_FOR = 30 * SECOND
+_REFUSAL_SHOWS_FOR = 15 * MINUTE
 _MISSED_PRESENCE = 2 * PRESENCE_EVERY + MINUTE
 _MOST_NAMED = 20
 
@@ -53,6 +54,8 @@ def problems_of(cluster: Cluster) -> list[Problem]:
         found.append(Problem("actuator_missing", reason))
     if link.rival_heard is not None and memory.now - link.rival_heard < RIVAL_SHOWS_FOR:
         found.append(Problem("second_watcher", "a second watcher with another config reports this cluster"))
+    if link.trust.refused_at is not None and memory.now - link.trust.refused_at < _REFUSAL_SHOWS_FOR:
+        found.append(Problem("records_refused", "records without this cluster's signature, or copies, were refused"))
     if cluster.can_decide and link.down:
         found.append(Problem("kind_unwatched", f"cannot watch {', '.join(link.down)}; decisions that need them wait"))
     if objects := set_aside(cluster):

@@ -4,20 +4,30 @@ import logging
 from collections.abc import Callable
 from hashlib import blake2b
 
+from pipeline.engine import trust
 from pipeline.engine.cluster import Cluster, Step
 from pipeline.engine.output import Output
-from pipeline.model import wire
+from pipeline.engine.trust import Hub, Refusal
+from pipeline.model import signing, wire
 from pipeline.model.base import Json
+from pipeline.model.times import MINUTE
 
 log = logging.getLogger(__name__)
 
 
+def _output_of(record: Json) -> Output:
+    return Output(record["cluster"], record["epoch"], record["seq"], record["ts"])
+
+
 class Shard:
-    def __init__(self, next_offset: int = 0, edit: Callable[[Json], Json] | None = None) -> None:
+    def __init__(
+        self, next_offset: int = 0, edit: Callable[[Json], Json] | None = None, hub: Hub | None = None
+    ) -> None:
         """`edit` changes each record before it is folded, for a what-if."""
         self.next_offset = next_offset
         self.clusters: dict[str, Cluster] = {}
-        self._edit = edit
+        self.spent_permits: list[str] = []
+        self._edit, self._hub = edit, hub or Hub()
 
     def fold(self, key: str, data: bytes) -> Step:
         """All three stages. `key` names the cluster that an unreadable record is reported under."""
@@ -29,29 +39,75 @@ class Shard:
     def apply(self, key: str, data: bytes) -> Step:
         self.next_offset += 1
         try:
-            record = wire.decode(data)
+            record = wire.read(content := wire.unpack(data))
         except wire.BadRecord as error:
             # If it was a watcher's, the hole in its sequence makes the cluster hold.
             name = key if wire.CLUSTER_NAME.fullmatch(key) else "unknown"
-            ts = self.clusters[name].link.ts if name in self.clusters else 0
-            out = Output(name, blake2b(data + str(ts).encode(), digest_size=8).hexdigest(), 0, ts)
-            out.reject("bad_record", str(error))
-            return Step(out)
-        return self._apply_record(record)
+            return self._reject(name, data, Refusal("bad_record", str(error)))
+        if record["type"] != "reset" and not self._hub.is_home(record["cluster"]):
+            return self._reject(record["cluster"], content, Refusal("bad_record", "it is on the wrong partition"))
+        if record["type"] in wire.HUB_TYPES:
+            return self._apply_from_hub(record, content)
+        return self._apply_from_cluster(record, content, signing.seal_on(data))
 
-    def _apply_record(self, record: Json) -> Step:
-        name, kind = record["cluster"], record["type"]
-        step = Step(Output(name, record["epoch"], record["seq"], record["ts"]))
-        if kind == "reset":
-            self.clusters = {}
-            step.out.reject("state_lost", str(record.get("reason")))
-        elif name in self.clusters or kind in wire.WATCHER_TYPES:
-            step.cluster = cluster = self.clusters.get(name) or self.clusters.setdefault(name, Cluster(name))
-            self._guarded(
-                step, lambda step: cluster.apply(self._edit(record) if self._edit else record, step), cluster.trip
-            )
-            if kind == "retire":
-                del self.clusters[name]
+    def _reject(self, name: str, content: bytes, refusal: Refusal) -> Step:
+        """The event takes nothing from the record, or a forger could give it the id of one that is still to come."""
+        ts = self.clusters[name].link.ts if name in self.clusters else 0
+        out = Output(name, blake2b(content + str(ts).encode(), digest_size=8).hexdigest(), 0, ts)
+        out.reject(*refusal)
+        return Step(out, is_refused=True)
+
+    def _apply_from_cluster(self, record: Json, content: bytes, seal: bytes) -> Step:
+        name, signers = record["cluster"], signing.signers(content, seal)
+        if record["type"] in wire.WATCHER_TYPES and name not in self.clusters:
+            self.clusters[name] = Cluster(name)
+        if (cluster := self.clusters.get(name)) is None:
+            return Step(_output_of(record))
+        link = cluster.link
+        if refusal := trust.refusal_of(link.trust, record, signers):
+            link.trust.refused_at = cluster.memory.now
+            if not trust.is_news(link.trust, record, refusal):
+                return Step(Output(name, "", 0, link.ts), is_repeat=True, is_refused=True)
+            reason = f"a {record['type']} record of epoch {record['epoch']} is refused: {refusal.reason}"
+            return self._reject(name, content + seal, refusal._replace(reason=reason))
+        step = self._pass_on(record, cluster)
+        if signers:
+            step.is_signed = True
+            trust.note_signed(link.trust, record)
+            if signers != link.trust.keys and record["epoch"] == link.epoch and record.get("uid") == link.uid:
+                trust.pin(link.trust, signers, record)
+        return step
+
+    def _pass_on(self, record: Json, cluster: Cluster) -> Step:
+        step = Step(_output_of(record), cluster)
+        self._guarded(
+            step, lambda step: cluster.apply(self._edit(record) if self._edit else record, step), cluster.trip
+        )
+        return step
+
+    def _apply_from_hub(self, record: Json, content: bytes) -> Step:
+        """A retirement or a reset drops pinned keys, so it needs the hub's permit, which serves once."""
+        name, permit, is_reset = record["cluster"], wire.permit_for(content), record["type"] == "reset"
+        if permit not in self.spent_permits and self._hub.has_permit(permit):
+            self.spent_permits = sorted({*self.spent_permits, *record.get("spent", ()), permit})
+        elif any(own.link.trust.keys for other, own in self.clusters.items() if is_reset or other == name):
+            reason = f"a {record['type']} record is refused: the hub gave no permit for it, or that was used before"
+            return self._reject(name, content, Refusal("unsigned", reason))
+        else:
+            record = record | {"keys": {}}
+        if is_reset:
+            return self._reset(record)
+        step = self._pass_on(record, self.clusters[name]) if name in self.clusters else Step(_output_of(record))
+        self.clusters.pop(name, None)
+        step.is_retirement = True
+        return step
+
+    def _reset(self, record: Json) -> Step:
+        self.clusters = {name: Cluster(name) for name in record.get("keys", ())}
+        for name, cluster in self.clusters.items():
+            cluster.link.trust.keys, cluster.link.trust.forgotten_until = record["keys"][name], record["ts"] - MINUTE
+        step = Step(_output_of(record))
+        step.out.reject("state_lost", str(record.get("reason")))
         return step
 
     def size(self, step: Step) -> None:

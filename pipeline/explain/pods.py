@@ -49,6 +49,13 @@ POD_HELP = {
     "no_free_volume": "no node helps: create a volume for the claim",
     "barred_by_pods": "no node helps: loosen its affinity or spread, or add a pool in another zone",
 }
+_HELP_BY_VERDICT = {
+    "unfixable": "no node helps: change what it asks for, or mend what the cause names",
+    "limited": "lift that limit, or wait until it passes",
+    "needs_node": "nothing: a node is being added",
+    "waiting_for_node": "nothing: a node is on its way",
+}
+GENERAL_HELP = "mend what the cause names"
 
 
 @dataclass
@@ -100,20 +107,22 @@ def _help(plan: Plan, group: Group, verdict: Verdict) -> str:
         return f"{plural(plan.pools[verdict.pool].new, 'more node')} in {verdict.pool}"
     if verdict.code == "no_pool_fits":
         label = missing_label(group.rule, list(plan.simulation.inventory.pools.values()))
+        if label and label in verdict.brief:
+            return "no node helps: correct its node selector, or give a pool that label"
         return label or "no node helps: change what it asks for, or add a pool that offers it"
-    return POD_HELP.get(verdict.code) or ("no node helps: " if verdict.name == "unfixable" else "") + verdict.reason
+    return POD_HELP.get(verdict.code) or _HELP_BY_VERDICT.get(verdict.name, GENERAL_HELP)
 
 
 def pod_items(plan: Plan) -> Iterator[tuple[Item, Group, Verdict]]:
     """One item for each owner and cause. `add_causes` completes those that will be shown."""
-    items: dict[tuple[str, str, str | None, object], Item] = {}
+    items: dict[tuple[str, str, str | None, object, object], Item] = {}
     for group, verdicts in plan.groups.items():
         for verdict, _, pods in verdict_runs(group, verdicts):
             by_owner: dict[str, list[WaitingPod]] = {}
             for pod in pods:
                 by_owner.setdefault(pod.shape.owner_name or f"pod/{pod.key}", []).append(pod)
             for owner, own in by_owner.items():
-                key = (owner, verdict.code, verdict.pool, group.shape.requests)
+                key = (owner, verdict.code, verdict.pool, group.shape.requests, group.rule)
                 if key not in items:
                     items[key] = item = Item(owner, verdict.name, verdict.code, "", "", 0, own[0].created, verdict.pool)
                     item.also_known_as = [group.gang.subject] if group.gang else []

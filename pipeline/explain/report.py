@@ -85,13 +85,19 @@ def _exists(cluster: Cluster, subject: Subject) -> bool:
     return Item("//", "", "", "", "", also_known_as=list(names)).is_about(*subject)
 
 
-def _pod_items(cluster: Cluster, plan: Plan, subject: Subject) -> list[Item]:
+def _pod_items(cluster: Cluster, plan: Plan, subject: Subject, most: int) -> list[Item]:
     """Largest first. Only those that will be shown get their cause."""
     plan.simulation.undo_to(0)
     pods = [entry for entry in list(pod_items(plan)) if entry[0].is_about(*subject)]
     pods.sort(key=lambda entry: (-entry[0].count, entry[0].since, entry[0].subject))
-    for position, (item, group, verdict) in enumerate(pods[:MOST_ITEMS]):
-        add_cause(item, plan, group, verdict, thorough=position * plan.simulation.registered <= _MOST_NODE_CHECKS)
+    for position, (item, group, verdict) in enumerate(pods[:most]):
+        add_cause(
+            item,
+            plan,
+            group,
+            verdict,
+            thorough=position < MOST_ITEMS and position * plan.simulation.registered <= _MOST_NODE_CHECKS,
+        )
         past = cluster.memory.history.pool(item.pool or "")
         if verdict.name in ("needs_node", "waiting_for_node") and past.is_unanswered(cluster.memory.now):
             item.verdict, item.code = "limited", "actuator_missing"
@@ -100,23 +106,25 @@ def _pod_items(cluster: Cluster, plan: Plan, subject: Subject) -> list[Item]:
     return [item for item, _, _ in pods]
 
 
-def _items(cluster: Cluster, subject: Subject, startup: StartupTrouble | None) -> tuple[list[Item], list[Item]]:
+def _items(
+    cluster: Cluster, subject: Subject, startup: StartupTrouble | None, most: int
+) -> tuple[list[Item], list[Item]]:
     """Those of pods, and the others."""
     if subject.kind == "node":
         return [], [] if cluster.memory.failure else node_items(cluster, subject.name or "")
     plan = None if cluster.memory.failure else cluster.plan()
     standings = _standings(cluster, plan) if plan else {}
-    pods = _pod_items(cluster, plan, subject) if plan else []
+    pods = _pod_items(cluster, plan, subject, most) if plan else []
     daemons = () if cluster.memory.failure else daemon_items(cluster.tables, cluster.inventory())
     others = [*daemons, *workload_items(cluster.tables, standings), *request_items(standings)]
     others += startup.items({item.subject for item in others}) if startup else []
     return pods, [item for item in others if item.is_about(*subject)]
 
 
-def explain(cluster: Cluster, subject: Subject, startup: StartupTrouble | None = None) -> Json:
+def explain(cluster: Cluster, subject: Subject, startup: StartupTrouble | None = None, most: int = MOST_ITEMS) -> Json:
     cluster, guessed = with_guessed_pools(cluster)
-    pods, others = _items(cluster, subject, startup)
-    items = pods[:MOST_ITEMS] + others[:MOST_ITEMS]
+    pods, others = _items(cluster, subject, startup, most)
+    items = pods[:most] + others[:most]
     advice: dict[str, dict[str, None]] = {}
     for item in sorted(items, key=lambda item: (item.verdict != "needs_node", item.help.startswith("nothing"))):
         advice.setdefault(item.help, {})[item.subject] = None

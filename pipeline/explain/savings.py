@@ -5,6 +5,7 @@ from functools import reduce
 from pipeline.engine.cluster import Cluster
 from pipeline.explain.guess import guess_note, with_guessed_pools
 from pipeline.explain.items import Item
+from pipeline.model import summary
 from pipeline.model.base import Json
 from pipeline.model.times import format_time
 from pipeline.sizing.cluster.drain_history import Saving
@@ -34,19 +35,13 @@ _HELP = {
 }
 
 
-def _saving(scene: Scene) -> Saving:
+def saving_of(scene: Scene) -> Saving:
     """A running pipeline has searched already, and is told as it sees things."""
     return (scene.state.found or search_at_once(scene)).both
 
 
-def _figures(worth: Worth) -> Json:
+def figures(worth: Worth) -> summary.Worth:
     return {"nodes": worth.nodes, "cpus": worth.millicores / 1000, "monthly": worth.monthly}
-
-
-def last_saving(cluster: Cluster) -> Json | None:
-    """By the engine's last search, if one has ended."""
-    found = cluster.memory.history.consolidation.found
-    return _figures(worth_of(cluster.inventory(), found.both)) if found else None
 
 
 def _blockers(inventory: Inventory, saving: Saving) -> list[Json]:
@@ -55,7 +50,7 @@ def _blockers(inventory: Inventory, saving: Saving) -> list[Json]:
         by_cause.setdefault((code, reason), []).append(node)
     blockers: list[Json] = [
         {"code": code, "reason": reason, "help": _HELP.get(code), "names": nodes[:_MOST_NODE_NAMES]}
-        | _figures(worth_of(inventory, Saving(nodes)))
+        | dict(figures(worth_of(inventory, Saving(nodes))))
         for (code, reason), nodes in by_cause.items()
     ]
     return sorted(blockers, key=lambda own: (-(own["monthly"] or 0), -own["cpus"], own["reason"]))[:_MOST_BLOCKERS]
@@ -64,15 +59,15 @@ def _blockers(inventory: Inventory, saving: Saving) -> list[Json]:
 def savings_document(cluster: Cluster) -> Json:
     cluster, guessed = with_guessed_pools(cluster)
     scene = cluster.scene(cluster.plan())
-    inventory, saving = scene.inventory, _saving(scene)
+    inventory, saving = scene.inventory, saving_of(scene)
     paid, saved = worth_by_pool(inventory, inventory.rows), worth_by_pool(inventory, saving.go, saving.buy)
     going = [host for name in saving.go if (host := inventory.host(name))]
-    pools = [
+    pools: list[Json] = [
         {
             "pool": name,
             "consolidates": name in scene.acting,
-            "now": _figures(paid.get(name, Worth())),
-            "saving": _figures(saved.get(name, Worth())),
+            "now": figures(paid.get(name, Worth())),
+            "saving": figures(saved.get(name, Worth())),
             "go": sorted(host.name for host in going if host.pool == name),
             "buy": saving.buy.get(name, 0),
             "moves": sum(sum(staying_pods(scene.tables, h.name).values()) for h in going if h.pool == name),
@@ -87,8 +82,8 @@ def savings_document(cluster: Cluster) -> Json:
     return {
         "cluster": cluster.name,
         "as_of": format_time(cluster.link.ts),
-        "now": _figures(reduce(Worth.plus, paid.values(), Worth())),
-        "saving": _figures(worth_of(inventory, saving)),
+        "now": figures(reduce(Worth.plus, paid.values(), Worth())),
+        "saving": figures(worth_of(inventory, saving)),
         "moves": sum(pool["moves"] for pool in pools),
         "pools": sorted(pools, key=lambda own: (-(own["saving"]["monthly"] or 0), -own["saving"]["cpus"])),
         "blockers": _blockers(inventory, saving),
@@ -102,7 +97,7 @@ def node_items(cluster: Cluster, name: str) -> list[Item]:
     scene = cluster.scene(cluster.plan())
     if (host := scene.inventory.host(name)) is None:
         return []
-    verdict, why = fate_of(scene, _saving(scene), host)
+    verdict, why = fate_of(scene, saving_of(scene), host)
     advice = _HELP.get(why.code, "nothing, while that holds" if verdict == "stays" else "nothing: it goes by itself")
     pods, details = sum(staying_pods(scene.tables, name).values()), [pin.reason for pin in scene.pins_on(host)]
     return [Item(f"node/{name}", verdict, why.code, why.reason, advice, pods, pool=host.pool, details=details)]

@@ -1,14 +1,16 @@
 """Explains waiting Kueue Workloads, and sums up the queues."""
 
 from collections.abc import Iterator
+from heapq import nsmallest
 
 from pipeline.diagnose.workload_fields import entries, string
 from pipeline.diagnose.workloads import summarise_workload
 from pipeline.explain.items import Item
-from pipeline.explain.pods import POD_HELP
+from pipeline.explain.pods import GENERAL_HELP, POD_HELP
 from pipeline.explain.quota_holders import Holders, job_of
 from pipeline.model.base import Json, some
-from pipeline.model.queues import local_queue
+from pipeline.model.queues import Queues, local_queue
+from pipeline.model.summary import Queue
 from pipeline.model.tables import Tables
 from pipeline.sizing.report.standing import Standing
 
@@ -63,16 +65,16 @@ def _follow(item: Item, standing: Standing) -> None:
         item.details.append(standing.reason)
     else:
         item.cause, item.pool = standing.reason, standing.pool
-        item.help = _GANG_HELP.get(standing.code) or POD_HELP.get(standing.code) or standing.reason
+        item.help = _GANG_HELP.get(standing.code) or POD_HELP.get(standing.code) or GENERAL_HELP
 
 
-def workload_items(tables: Tables, standings: dict[str, Standing]) -> Iterator[Item]:
-    """`standings` are by subject."""
+def workload_items(tables: Tables, standings: dict[str, Standing], most: int | None = None) -> Iterator[Item]:
+    """`standings` are by subject. With `most`, only those that have waited longest."""
     summaries = _summaries(tables)
     holders = Holders(tables, [workload for workload, summary in summaries if summary["phase"] != "finished"])
-    for workload, summary in summaries:
-        if not (cause := summary["cause"]):
-            continue
+    waiting = [entry for entry in summaries if entry[1]["cause"]]
+    for workload, summary in nsmallest(most, waiting, lambda entry: entry[0]["created"]) if most else waiting:
+        cause = summary["cause"]
         short = " ".join(filter(None, (cause["amount"] or "some", cause["resource"])))
         text, held = cause["reason"], []
         advice = _HELP.get(cause["code"], "read the Workload's conditions").format(**cause, short=short)
@@ -105,11 +107,13 @@ def request_items(standings: dict[str, Standing]) -> Iterator[Item]:
             yield item
 
 
-def queue_rows(tables: Tables) -> list[Json]:
-    rows: dict[str, Json] = {}
+def queue_rows(tables: Tables) -> list[Queue]:
+    rows: dict[str, Queue] = {}
+    queues = Queues(tables)
     for workload, summary in _summaries(tables):
         name = local_queue(workload)
-        row = rows.setdefault(name, {"queue": name, "admitted": 0, "waiting": 0, "causes": {}})
+        row = rows.setdefault(name, {"queue": name, "cluster_queue": None, "admitted": 0, "waiting": 0, "causes": {}})
+        row["cluster_queue"] = row["cluster_queue"] or queues.name_for(workload) or None
         row["admitted"] += summary["phase"] == "admitted"
         if cause := summary["cause"]:
             row["waiting"] += 1

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
+import orjson
 from kafka import KafkaAdminClient
 
 from pipeline.actuate.actuator import make_provider
 from pipeline.actuate.kueue import our_check
+from pipeline.actuate.lease import DEFAULT_NAMESPACE, LEASE_NAME
 from pipeline.actuate.provider import Refused
 from pipeline.actuate.scale import ScaleProvider
 from pipeline.engine.snapshot import from_snapshot
 from pipeline.explain.queue_setup import mismatches
+from pipeline.hosts.keys import Keys
 from pipeline.hosts.service import Target, find_targets
 from pipeline.inputs.config_file import load_config
 from pipeline.model.base import Fault, plural, some
@@ -22,8 +26,8 @@ from pipeline.model.tables import Tables
 from pipeline.sizing.cluster.pools import pool_of
 from pipeline.telemetry import now_ms
 from pipeline.transport.access import Access
-from pipeline.transport.clients import kafka_errors
-from pipeline.transport.topics import RIGHTS, TOPICS
+from pipeline.transport.clients import kafka_errors, read_compacted
+from pipeline.transport.topics import RIGHTS, TOPICS, partition_count
 from pipeline.watch.api import Api
 from pipeline.watch.kinds import api_version, watched_paths
 from pipeline.watch.live import listed_objects
@@ -203,6 +207,28 @@ def _check_kafka(access: Access, role: str) -> Iterator[Finding]:
         )
 
 
+def _check_signing(access: Access, keys: Keys, names: list[str]) -> Iterator[Finding]:
+    """Of these clusters, or else of all. A cluster's own credentials cannot read what the hub has pinned."""
+    try:
+        stored = read_compacted(access, "clusters", range(partition_count(access, "clusters")))
+        pinned = {own["cluster"]: own["keys"] for own in map(orjson.loads, stored.values())}
+    except Fault:
+        pinned = {}
+    unsigned = []
+    for name in names or sorted(pinned):
+        own = keys.public(name)
+        if own and pinned.get(name) and not {*own} & {*pinned[name]}:
+            fix = "put the pinned key back; if it is lost, run fleetscale retire, and the next one is pinned"
+            yield Finding("FAIL", f"{name}: the hub has pinned another signing key", fix)
+        elif pinned.get(name) or (own and name not in pinned):
+            yield Finding("ok", f"{name}: {'its signing key is pinned' if name in pinned else 'it has a signing key'}")
+        else:
+            unsigned.append(name)
+    if unsigned:
+        text = f"unsigned, so any cluster's Kafka credentials can write their logs: {some(unsigned, _MOST_NAMED)}"
+        yield Finding("warn", text, "give the watcher and the actuator --signing-key-file; the chart does")
+
+
 def _guarded(findings: Iterator[Finding], fix: str, who: str = "") -> Iterator[Finding]:
     try:
         yield from findings
@@ -210,24 +236,40 @@ def _guarded(findings: Iterator[Finding], fix: str, who: str = "") -> Iterator[F
         yield Finding("FAIL", f"{who}{error}", fix)
 
 
-def _check_cluster(target: Target, config: ClusterConfig, role: str, kubeconfig: str | None) -> Iterator[Finding]:
+def _check_cluster(
+    target: Target, config: ClusterConfig, role: str, kubeconfig: str | None, lease_namespace: str | None
+) -> Iterator[Finding]:
     yield Finding("ok", f"{target.name}: reachable, with kube-system UID {target.api.cluster_uid()}")
     if role != "actuate":
         yield from _check_watching(target, config)
     if role != "watch":
         yield from _check_acting(target, config, kubeconfig)
+        rights = [
+            Right(verb, "coordination.k8s.io", "leases", lease_namespace or "", LEASE_NAME) for verb in ("get", "patch")
+        ]
+        if lease_namespace and config.needs_actuator and not all(right.is_granted(target.api) for right in rights):
+            text = f"{target.name}: the actuator may not use its Lease in {lease_namespace}, so it can have no standby"
+            yield Finding("warn", text, f"let it create leases there, and get and patch {LEASE_NAME}")
 
 
 def _check_clusters(
-    role: str, config_path: str | None, kubeconfig: str | None, contexts: tuple[str, ...], cluster: str | None
+    role: str,
+    config_path: str | None,
+    kubeconfig: str | None,
+    contexts: tuple[str, ...],
+    cluster: str | None,
+    lease_namespace: str | None,
+    names: list[str],
 ) -> Iterator[Finding]:
+    """Adds to `names`. `lease_namespace` is None without Kafka, where no Lease is used."""
     config = load_config(config_path)
     yield Finding("ok", f"{config_path} is valid" if config_path else "no config given, so the defaults apply")
     targets = find_targets(config, kubeconfig, contexts, cluster)
-    config.check_one_writer([target.name for target in targets])
+    names += [target.name for target in targets]
+    config.check_one_writer(names)
     for target in targets:
         yield from _guarded(
-            _check_cluster(target, config.cluster(target.name), role, kubeconfig),
+            _check_cluster(target, config.cluster(target.name), role, kubeconfig, lease_namespace),
             "check that kubectl get namespace kube-system works with this context",
             f"{target.name}: ",
         )
@@ -240,9 +282,17 @@ def examine(
     kubeconfig: str | None,
     contexts: tuple[str, ...],
     cluster: str | None,
+    signing_key_file: str | None,
+    lease_namespace: str | None,
 ) -> Iterator[Finding]:
+    names: list[str] = []
+    keys, lease_namespace = Keys(signing_key_file), (lease_namespace or DEFAULT_NAMESPACE) if access else None
     yield from _guarded(
-        _check_clusters(role, config_path, kubeconfig, contexts, cluster), "correct the file at that place"
+        _check_clusters(role, config_path, kubeconfig, contexts, cluster, lease_namespace, names),
+        "correct the file at that place",
     )
     if access:
-        yield from _guarded(_check_kafka(access, role), "correct --kafka and the --kafka-* flags")
+        yield from _guarded(
+            chain(_check_kafka(access, role), _check_signing(access, keys, names)),
+            "correct --kafka and the --kafka-* flags",
+        )

@@ -2,28 +2,30 @@
 
 import logging
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.audit.journal import HEAD_EVERY_SECONDS, Journal
+from pipeline.audit.journal import HEAD_EVERY_SECONDS
+from pipeline.audit.local_journal import LocalJournal
 from pipeline.audit.space import Limits
-from pipeline.engine.shard import Shard
+from pipeline.engine.cluster import Cluster
 from pipeline.hosts.mailbox import Mailbox
 from pipeline.hosts.parts import (
     Watchers,
     actuators_obstacle,
     check_credentials,
-    make_actuators,
+    make_actuator,
     result_record,
     retire_record,
 )
 from pipeline.hosts.service import LiveConfig, Service, Target
 from pipeline.inputs.config_file import Config
-from pipeline.model.base import InputError
 from pipeline.model.events import Actuation, Event, event_bytes, is_order
 from pipeline.model.pauses import Pauses, Switch, roster, roster_of
+from pipeline.summaries import Summaries
 from pipeline.telemetry import RECORDS, count_delivered
 from pipeline.web.view import FleetView
 
@@ -36,50 +38,54 @@ Arrival = tuple[str, bytes, Actuation | None]
 _MOST_QUEUED = 256
 
 
+class Engine:
+    """Folds and stores what arrives, and keeps the dashboard's table up to date."""
+
+    def __init__(self, journal: LocalJournal, view: FleetView) -> None:
+        self.journal, self._view = journal, view
+        self._summaries, self._lock = Summaries(), threading.RLock()
+        view.open_clusters = self._open_clusters
+        self.sum_up()
+
+    @contextmanager
+    def _open_clusters(self, names: list[str]) -> Iterator[Iterator[Cluster]]:
+        with self._lock:
+            yield filter(None, map(self.journal.shard.clusters.get, names))
+
+    def store(self, arrivals: Iterable[Arrival]) -> list[Event]:
+        """Returns the new events, once they are on disk."""
+        events: list[Event] = []
+        with self._lock:
+            for cluster, data, result in arrivals:
+                step = self.journal.add_input(cluster, data)
+                for event in (*([result] if result else ()), *step.out.events):
+                    if event["kind"] == "relist" or self.journal.add_event(event, event_bytes(event)):
+                        events.append(event)
+                if row := self._summaries.after(step):
+                    self._view.see(row)
+                RECORDS.labels("run").inc()
+            self.journal.commit()
+        return events
+
+    def sum_up(self) -> None:
+        with self._lock:
+            for row in self._summaries.overdue(self.journal.shard):
+                self._view.see(row)
+
+
 @contextmanager
-def open_journal(directory: Path, limits: Limits, view: FleetView, on_kafka: bool) -> Iterator[Journal]:
-    with view.lock:
-        journal = Journal(directory, limits, view.see_step, view.see_event, can_resync=on_kafka)
-        view.shards = lambda: journal.shards
-    clean = False
-    try:
-        if journal.places and (("embedded", 0) in journal.places) == on_kafka:
-            raise InputError(
-                f"{directory}: was written by fleetscale {'run' if on_kafka else 'audit'}; give another --data"
-            )
-        if not on_kafka and not journal.places:
-            journal.places["embedded", 0] = 0
-            journal.adopt(0, Shard())
-        yield journal
-        clean = True
-    finally:
-        with view.lock:
-            journal.close(clean)
+def open_engine(directory: Path, limits: Limits, view: FleetView) -> Iterator[Engine]:
+    with LocalJournal(directory, limits) as journal:
+        yield Engine(journal, view)
 
 
-def _store(journal: Journal, view: FleetView, arrivals: Iterable[Arrival]) -> list[Event]:
-    """Returns the new events, once they are on disk."""
-    events: list[Event] = []
-    with view.lock:
-        for cluster, data, result in arrivals:
-            step = journal.add_input(0, journal.shards[0].next_offset, cluster, data)
-            for event in (*([result] if result else ()), *(step.out.events if step else ())):
-                if event["kind"] == "relist" or journal.add_event(event, event_bytes(event)):
-                    events.append(event)
-            RECORDS.labels("run").inc()
-        journal.commit()
-    return events
-
-
-def run_recording(
-    service: Service, records: Iterator[tuple[str, bytes]], journal: Journal, view: FleetView, show: Show
-) -> None:
+def run_recording(service: Service, records: Iterator[tuple[str, bytes]], engine: Engine, show: Show) -> None:
     """No actuator is made here, so nothing that a recording says can be applied."""
     shown = 0
     while not service.stop.is_set() and (
         batch := [(name, data, None) for _, (name, data) in zip(range(200), records, strict=False)]
     ):
-        for event in _store(journal, view, batch):
+        for event in engine.store(batch):
             if event["kind"] != "relist":
                 show(event)
                 shown += 1
@@ -94,14 +100,15 @@ def run_live(
     config_path: str | None,
     config: Config,
     directory: Path,
-    journal: Journal,
-    view: FleetView,
+    engine: Engine,
+    pauses: Pauses,
     show: Show,
 ) -> None:
     check_credentials(targets)
+    journal = engine.journal
     journal.outlives_its_disk = True
     arrivals: queue.Queue[Arrival] = queue.Queue(_MOST_QUEUED)
-    pauses, mailbox = Pauses(), Mailbox(directory)
+    mailbox = Mailbox(directory)
     live = LiveConfig(config_path, config, [target.name for target in targets], pauses)
 
     def read_mail() -> None:
@@ -112,7 +119,7 @@ def run_live(
                 handle([(message["cluster"], retire_record(message["cluster"]), None)])
 
     def handle(batch: list[Arrival]) -> None:
-        events = _store(journal, view, batch)
+        events = engine.store(batch)
         count_delivered(events)
         mailbox.note_rosters(filter(None, map(roster_of, events)))
         for event in events:
@@ -133,16 +140,13 @@ def run_live(
     def publish(cluster: str, data: bytes) -> None:
         arrivals.put((cluster, data, None))
 
-    actuators = make_actuators(
-        service,
-        targets,
-        kubeconfig,
-        live,
-        pauses,
-        lambda e, uid: arrivals.put((e["cluster"], result_record(e, uid), e)),
-        publish,
-    )
-    mailbox.note_rosters(roster(name, own.config.pools) for name, own in journal.shards[0].clusters.items())
+    def report(event: Actuation, uid: str) -> None:
+        arrivals.put((event["cluster"], result_record(event, uid), event))
+
+    actuators = {
+        own.name: make_actuator(own, kubeconfig, live, pauses, report, publish, service.stop) for own in targets
+    }
+    mailbox.note_rosters(roster(name, own.config.pools) for name, own in journal.shard.clusters.items())
     read_mail()
     watchers = Watchers(service, targets, live, publish)
     service.health.obstacle = lambda: watchers.obstacle() or actuators_obstacle(actuators)
@@ -157,6 +161,7 @@ def run_live(
                 service.health.beat()
                 live.reload()
                 read_mail()
+                engine.sum_up()
             if time.monotonic() - headed >= HEAD_EVERY_SECONDS:
                 headed = time.monotonic()
                 journal.announce_head()

@@ -1,6 +1,7 @@
 """Starts the watchers and actuators of a process, for whichever host."""
 
 import secrets
+import threading
 from functools import partial
 
 from pipeline.actuate.actuator import ClusterActuator
@@ -47,24 +48,20 @@ class Watchers:
             watcher.stop()
 
 
-def make_actuators(
-    service: Service,
-    targets: list[Target],
+def make_actuator(
+    target: Target,
     kubeconfig: str | None,
     config: LiveConfig,
     pauses: Pauses,
     report: Report,
     publish: Publish,
-) -> dict[str, ClusterActuator]:
+    stop: threading.Event,
+) -> ClusterActuator:
     def announce(cluster: str, uid: str) -> None:
         publish(cluster, presence_record(cluster, uid))
 
-    return {
-        t.name: ClusterActuator(
-            t.name, t.api, kubeconfig, partial(config.cluster, t.name), pauses, report, service.stop, announce
-        )
-        for t in targets
-    }
+    name, api = target
+    return ClusterActuator(name, api, kubeconfig, partial(config.cluster, name), pauses, report, stop, announce)
 
 
 def actuators_obstacle(actuators: dict[str, ClusterActuator]) -> str | None:

@@ -59,10 +59,11 @@ class Service:
         self._threads.append(threading.Thread(target=run, daemon=True))
         self._threads[-1].start()
 
-    def wait(self, each_second: Callable[[], None]) -> None:
+    def wait(self, *each_second: Callable[[], None]) -> None:
         while not self.stop.wait(1):
             self.health.beat()
-            each_second()
+            for chore in each_second:
+                chore()
 
     def join(self, seconds: float = 2) -> None:
         deadline = time.monotonic() + seconds

@@ -1,43 +1,58 @@
-"""The audit sink on Kafka: stores every topic, and finds its way back after a gap."""
+"""The audit sink on Kafka: stores every topic, and opens each file with the agents' checkpoints."""
 
 import logging
+import socket
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import orjson
 
-from pipeline.audit.journal import HEAD_EVERY_SECONDS, Journal
-from pipeline.engine import checkpoint
+from pipeline.audit.journal import HEAD_EVERY_SECONDS
+from pipeline.audit.kafka_journal import KafkaJournal
 from pipeline.engine.output import split_id
-from pipeline.engine.shard import Shard
 from pipeline.hosts.service import Service
-from pipeline.model.base import MALFORMED
+from pipeline.model.base import MALFORMED, Json
 from pipeline.model.times import parse_time
 from pipeline.telemetry import LAG, RECORDS, Trouble
 from pipeline.transport import checkpoints
 from pipeline.transport.access import Access
-from pipeline.transport.clients import KafkaFault, Reader, Writer
+from pipeline.transport.clients import KafkaFault, Reader, Writer, key_of
 from pipeline.transport.control import Control
 from pipeline.transport.topics import EVENT_TOPICS
-from pipeline.web.view import FleetView
 
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY_SECONDS = 3
+_REST_SECONDS = 0.25  # between reads, once it has caught up: few large commits cost far less than many small ones
+_LONGEST_TAIL = 100_000  # records
+
+
+def _read_event(topic: str, data: bytes) -> Json:
+    event: Json = orjson.loads(data)
+    if not all(isinstance(event[field], str) for field in ("id", "cluster", "kind")) or parse_time(event["ts"]) < 0:
+        raise ValueError("it is no event")
+    # Clusters write that topic. An id of the engine's from there would get the real event dropped as a repeat.
+    if topic == "actuations" and (event["kind"] != "actuation" or _engine_of(event["id"]) is not None):
+        raise ValueError("it is no actuation")
+    return event
+
+
+def _engine_of(event_id: str) -> int | None:
+    with suppress(ValueError):
+        return split_id(event_id)[-1]
+    return None
 
 
 class Sink:
-    def __init__(self, service: Service, access: Access, journal: Journal, view: FleetView) -> None:
-        self._service, self._access, self._journal, self._view = service, access, journal, view
-        self._partitions = range(Control(access, "audit").partitions)
+    def __init__(self, service: Service, access: Access, control: Control, journal: KafkaJournal) -> None:
+        self._service, self._access, self._control, self._journal = service, access, control, journal
+        self._partitions = range(control.partitions)
         self._writer = Writer(access)
         self._trouble = Trouble(log, "reading from Kafka")
-        self._lost: set[int] = set()  # partitions that are paused until the agents have a checkpoint beyond the gap
-        self._awaited: dict[int, Shard] = {}  # checkpoints that lie ahead of what has been read
-        service.health.obstacle = lambda: (
-            self._trouble.problem or (f"partitions {sorted(self._lost)} wait for a checkpoint" if self._lost else None)
-        )
+        self._look_at: dict[int, float] = {}  # when to look for a partition's checkpoint again
+        service.health.obstacle = lambda: self._trouble.problem
 
     def run(self) -> None:
         while not self._service.stop.is_set():
@@ -53,24 +68,21 @@ class Sink:
         journal = self._journal
         places = [(topic, part) for topic in ("changes", *EVENT_TOPICS) for part in self._partitions]
         reader.start({place: journal.places.get(place, 0) for place in places})
-        self._lost = set()
         looked = headed = checked = time.monotonic()
         while not self._service.stop.is_set():
+            journal.note_hub(self._control.partitions, self._control.permits)
+            self._add_checkpoints()
             records = reader.poll()
-            with self._view.lock:
-                for record in records:
-                    self._store(reader, record)
-                journal.commit()
+            for record in records:
+                self._store(record)
+            RECORDS.labels("audit").inc(sum(record.topic == self._access.topic("changes") for record in records))
+            journal.commit()
             self._service.health.beat()
             now = time.monotonic()
             if now - looked > _LOOK_EVERY_SECONDS:
                 looked = now
                 for part in self._partitions:
-                    LAG.labels("audit", part).set(
-                        max(0, reader.highwater("changes", part) - journal.places.get(("changes", part), 0))
-                    )
-                for part in sorted(self._lost):
-                    self._look_for_checkpoint(reader, part)
+                    LAG.labels("audit", part).set(max(0, reader.highwater("changes", part) - self._position(part)))
             if records or now - checked > 10:
                 checked = now
                 if not records:
@@ -79,11 +91,14 @@ class Sink:
             if now - headed > HEAD_EVERY_SECONDS:
                 headed = now
                 self.publish_head()
+            if records and all(reader.highwater("changes", part) <= self._position(part) for part in self._partitions):
+                self._service.stop.wait(_REST_SECONDS)
 
-    def _store(self, reader: Reader, record: Any) -> None:
+    def _position(self, part: int) -> int:
+        return self._journal.places.get(("changes", part), 0)
+
+    def _store(self, record: Any) -> None:
         journal, topic, part = self._journal, record.topic.removeprefix(self._access.prefix), record.partition
-        if topic == "changes" and part in self._lost:
-            return
         expected = journal.places.get((topic, part), 0)
         if record.offset != expected:
             cause = (
@@ -92,19 +107,11 @@ class Sink:
                 else "the topic was made anew"
             )
             journal.add_gap(topic, part, cause)
-            journal.places[topic, part] = record.offset
-            if topic == "changes":
-                self._awaited.pop(part, None)
         if topic == "changes":
-            self._store_input(reader, record)
+            journal.store_input(part, record.offset, key_of(record), record.value or b"")
             return
         try:
-            event = orjson.loads(record.value)
-            if (
-                not all(isinstance(event[field], str) for field in ("id", "cluster", "kind"))
-                or parse_time(event["ts"]) < 0
-            ):
-                raise ValueError("it is no event")
+            event: Any = _read_event(topic, record.value)
         except MALFORMED:
             journal.add_gap(topic, part, f"the record at offset {record.offset} is not an event")
         else:
@@ -113,46 +120,49 @@ class Sink:
         journal.places[topic, part] = record.offset + 1
 
     def _note_engine(self, part: int, event_id: str) -> None:
-        """Beside agents of another version, our own fold drifts from theirs."""
-        with suppress(ValueError):
-            if (version := split_id(event_id)[-1]) != self._journal.agents_engine(part):
-                self._journal.places["engine", part] = version
-                self._journal.add_gap("changes", part, f"the agents run engine version {version} from here")
-                self._awaited.pop(part, None)
+        """Agents of another version go on from their own checkpoint, so a replay must too."""
+        if (version := _engine_of(event_id)) not in (None, self._journal.agents_engine(part)):
+            self._journal.places["engine", part] = version or 0
+            self._journal.add_gap("changes", part, f"the agents run engine version {version} from here")
 
-    def _store_input(self, reader: Reader, record: Any) -> None:
-        journal, part = self._journal, record.partition
-        if part not in journal.shards and part not in self._awaited:
-            if record.offset > 0:
-                self._lost.add(part)
-                reader.pause("changes", part, True)
-                return
-            journal.adopt(part, Shard())
-        self._adopt_if_reached(part)
-        journal.add_input(part, record.offset, (record.key or b"").decode(errors="replace"), record.value or b"")
-        self._adopt_if_reached(part)
-        RECORDS.labels("audit").inc()
+    def _add_checkpoints(self) -> None:
+        for part in self._partitions:
+            if self._journal.needs_checkpoint(part) and time.monotonic() >= self._look_at.get(part, 0):
+                if not self._add_checkpoint(part):
+                    self._look_at[part] = time.monotonic() + _LOOK_EVERY_SECONDS
+                self._service.health.beat()
 
-    def _adopt_if_reached(self, part: int) -> None:
-        if part in self._awaited and self._awaited[part].next_offset == self._journal.places.get(("changes", part), 0):
-            self._journal.adopt(part, self._awaited.pop(part))
-            log.info("partition %d can be replayed again, from the agents' checkpoint", part)
+    def _add_checkpoint(self, part: int) -> bool:
+        position = self._position(part)
+        offset, data = checkpoints.newest(self._access, part) if position else checkpoints.empty()
+        if not 0 <= position - offset <= _LONGEST_TAIL:
+            return False
+        try:
+            self._journal.add_checkpoint(part, offset, data, self._tail(part, offset, position))
+        except LookupError:
+            return False
+        log.log(
+            logging.INFO if position else logging.DEBUG, "partition %d can be replayed from offset %d", part, offset
+        )
+        return True
 
-    def _look_for_checkpoint(self, reader: Reader, part: int) -> None:
-        found = checkpoints.newest_complete(part, checkpoints.read_topic(self._access, part))
-        offset = self._journal.places.get(("changes", part), 0)
-        if found and found[0] >= offset:
-            try:
-                self._awaited[part] = checkpoint.load(found[1])
-            except checkpoint.BadCheckpoint:
-                return  # The agents will replace it.
-            self._lost.discard(part)
-            reader.seek("changes", part, offset)
-            reader.pause("changes", part, False)
+    def _tail(self, part: int, offset: int, end: int) -> Iterator[tuple[str, bytes]]:
+        """Raises `LookupError` if Kafka no longer has it whole."""
+        if offset == end:
+            return
+        with Reader(self._access) as reader:
+            reader.start({("changes", part): offset})
+            for record in reader.catch_up():
+                if record.offset != offset:
+                    break
+                yield key_of(record), record.value or b""
+                if (offset := offset + 1) == end:
+                    return
+        raise LookupError(offset)
 
     def publish_head(self) -> None:
         if head := self._journal.announce_head():
-            self._writer.send("audit-heads", 0, "head", orjson.dumps(head))
+            self._writer.send("audit-heads", 0, "head", orjson.dumps(head | {"sink": socket.gethostname()}))
 
     def close(self) -> None:
         with suppress(KafkaFault):

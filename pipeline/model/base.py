@@ -1,5 +1,6 @@
 """Types and errors that need no other module."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,11 @@ def some(names: list[str], most: int = 3) -> str:
 
 def clip(text: str, most: int = 500) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def without_addresses(text: str) -> str:
+    """Errors name endpoints and accounts. Those stay in the log of the process that met them."""
+    return re.sub(r"(https?://|arn:aws)\S*[^\s:,;]", "<address>", text)
 
 
 def printable(text: str) -> str:

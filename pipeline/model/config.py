@@ -244,6 +244,10 @@ class ClusterConfig(Section):
     policy: Policy = Field(default_factory=Policy)
     pools: dict[str, PoolConfig] = {}
 
+    @property
+    def needs_actuator(self) -> bool:
+        return self.policy.answers_gangs or any(pool.actuator for pool in self.pools.values())
+
     def logged(self) -> Json:
         pools = {
             name: pool.model_dump(exclude={"actuator"}) | {"live": pool.actuator is not None, "paused": False}

@@ -80,3 +80,9 @@ def unknown_name(switch: Switch, pools_by_cluster: Mapping[str, list[str]]) -> s
     return f"there is no {kind} {name}; " + (
         f"did you mean {near[0]}?" if near else f"known are: {some(known, 10) or 'none'}."
     )
+
+
+def describe_pause(pause: Json) -> str:
+    """From the `pause` of a pool in the dashboard's API."""
+    until = f"until {pause['until'][:16].replace('T', ' ')} UTC" if pause["until"] else "until someone resumes it"
+    return f"paused by {pause['by']} {until}"

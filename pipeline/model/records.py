@@ -223,7 +223,7 @@ class Record(TypedDict):
     """A record of the log, after zstd decompression."""
 
     schema: int
-    type: Literal["begin", "changes", "end", "actuation", "presence", "retire", "reset"]
+    type: Literal["begin", "changes", "end", "trouble", "actuation", "presence", "retire", "reset"]
     cluster: Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
     epoch: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
     seq: Annotated[int, Field(ge=0, lt=2**62)]
@@ -239,6 +239,8 @@ class Record(TypedDict):
     last: NotRequired[bool]
     result: NotRequired[Actuation]
     reason: NotRequired[str]
+    keys: NotRequired[dict[str, Items[str]]]  # of a reset: those that were pinned, by cluster
+    spent: NotRequired[Items[str]]  # of a reset: the permits that were given before it
 
 
 @cache

@@ -1,7 +1,8 @@
 """The records of the `changes` log: zstd-compressed JSON. docs/events.md describes the fields."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
 from typing import cast
 
 import orjson
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 
 from pipeline.model.base import Json
 from pipeline.model.records import NAME_PATTERN, record_reader
+from pipeline.model.signing import MOST_SEAL_BYTES, make_seal
 from pipeline.model.times import MINUTE
 
 VERSION = 1
@@ -25,7 +27,8 @@ PRESENCE_EVERY = 5 * MINUTE
 # How often the engine repeats which nodes are marked for draining. The actuator unmarks them if it misses two.
 MARKS_RENEWED_EVERY = 2 * MINUTE
 
-WATCHER_TYPES = ("begin", "changes", "end")
+WATCHER_TYPES = ("begin", "changes", "end", "trouble")
+HUB_TYPES = ("retire", "reset")
 RESET_PREFIX = "partition-"  # a reset is for no one cluster, and goes under this and its partition
 CLUSTER_NAME = re.compile(NAME_PATTERN)
 
@@ -46,14 +49,35 @@ def encode(entry: Json) -> bytes:
     return packed
 
 
-def decode(data: bytes) -> Json:
-    if len(data) > MAX_RECORD_BYTES:
+def unpack(data: bytes) -> bytes:
+    """A record's JSON, which is what its signatures cover."""
+    if len(data) > MAX_RECORD_BYTES + MOST_SEAL_BYTES:
         raise BadRecord(f"the record has {len(data)} bytes; the limit is {MAX_RECORD_BYTES}")
     try:
         if not 0 <= zstandard.frame_content_size(data) <= MAX_DECODED_BYTES:
             raise BadRecord(f"the record does not state a decompressed size within {MAX_DECODED_BYTES} bytes")
-        entry = orjson.loads(zstandard.decompress(data))
-    except (zstandard.ZstdError, orjson.JSONDecodeError) as error:
+        return zstandard.decompress(data)
+    except zstandard.ZstdError as error:
+        raise BadRecord(f"the record is not zstd-compressed JSON: {error}") from None
+
+
+def signed(data: bytes, secrets: Sequence[str], cluster: str) -> bytes:
+    return data + make_seal(unpack(data), secrets, cluster) if secrets else data
+
+
+def permit_for(content: bytes) -> str:
+    """What the hub puts on the `control` topic to vouch for a record of its own."""
+    return sha256(content).hexdigest()
+
+
+def decode(data: bytes) -> Json:
+    return read(unpack(data))
+
+
+def read(content: bytes) -> Json:
+    try:
+        entry = orjson.loads(content)
+    except orjson.JSONDecodeError as error:
         raise BadRecord(f"the record is not zstd-compressed JSON: {error}") from None
     if not isinstance(entry, dict) or entry.get("schema") != VERSION:
         found = entry.get("schema") if isinstance(entry, dict) else None

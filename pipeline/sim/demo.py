@@ -1,6 +1,7 @@
 """Three simulated clusters: a burst and its consolidation, a GPU job under Kueue, and a pod that no node can help."""
 
 import logging
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 import orjson
 
 from pipeline.audit.space import Limits
-from pipeline.hosts.embedded import Show, open_journal, run_live
+from pipeline.hosts.embedded import Show, open_engine, run_live
 from pipeline.hosts.service import Service, find_targets
 from pipeline.inputs.config_file import Config
 from pipeline.model.base import Fault, InputError, Json, plural
@@ -17,6 +18,7 @@ from pipeline.sim.cloud import MachineType
 from pipeline.sim.cluster import CHECK, GPU, SimCluster
 from pipeline.sim.manifests import pod_spec, scale_actuator
 from pipeline.sim.server import serve_stores
+from pipeline.web.recorder import keep_history
 from pipeline.web.view import FleetView
 
 log = logging.getLogger(__name__)
@@ -147,10 +149,19 @@ def run_demo(service: Service, view: FleetView, data: Path | None, endless: bool
     fleet, config = _Fleet(), Config(CONFIG)
     with tempfile.TemporaryDirectory() as scratch:
         kubeconfig, data = str(fleet.publish(Path(scratch))), data or Path(scratch, "data")
-        with open_journal(data, Limits(), view, on_kafka=False) as journal:
+        with open_engine(data, Limits(), view) as engine:
+            service.spawn(lambda: keep_history(view, data, None, service.stop))
             service.spawn(lambda: fleet.play(service, scene, endless, lambda: service.health.obstacle() is None))
             run_live(
-                service, find_targets(config, kubeconfig, (), None), kubeconfig, None, config, data, journal, view, show
+                service,
+                find_targets(config, kubeconfig, (), None),
+                kubeconfig,
+                None,
+                config,
+                data,
+                engine,
+                view.pauses,
+                show,
             )
 
 
@@ -158,6 +169,9 @@ def serve_fleet(service: Service, directory: Path, address: tuple[str, int], adv
     fleet = _Fleet()
     try:
         directory.mkdir(parents=True, exist_ok=True)
+        if not (key := directory / "signing-key").exists():
+            key.touch(0o600)
+            key.write_text(secrets.token_hex(32))
         fleet.publish(directory, address, advertise)
     except OSError as error:
         raise Fault(f"{directory}: cannot write: {error.strerror}") from None

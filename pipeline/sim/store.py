@@ -62,6 +62,8 @@ class Store(Api):
             objects = self._objects.setdefault(plural, {})
             if method == "POST" and body and subresource != "eviction":
                 name = body["metadata"].get("name") or uuid.uuid4().hex
+                if (namespace, name) in objects and plural == "leases":
+                    raise ApiError(f"{plural} {name} already exists", 409)
                 metadata = {
                     "name": name,
                     "namespace": namespace or None,

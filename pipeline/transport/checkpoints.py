@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 from hashlib import blake2b
 
+from pipeline.engine import checkpoint
+from pipeline.engine.shard import Shard
 from pipeline.transport.access import Access
-from pipeline.transport.clients import Reader
+from pipeline.transport.clients import read_compacted
 
 CHUNK_BYTES = 500_000
 _KEY = re.compile(rb"\d{1,6}/\d{1,18}/\w{8}/\d{1,5}/\d{1,5}")
@@ -33,12 +35,13 @@ def newest_complete(partition: int, stored: Mapping[bytes, bytes]) -> tuple[int,
 
 
 def read_topic(access: Access, partition: int) -> dict[bytes, bytes]:
-    stored: dict[bytes, bytes] = {}
-    with Reader(access) as reader:
-        reader.start({("checkpoints", partition): 0})
-        for record in reader.catch_up():
-            if record.value is None:
-                stored.pop(record.key, None)
-            elif record.key:
-                stored[record.key] = record.value
-    return stored
+    return read_compacted(access, "checkpoints", [partition])
+
+
+def empty() -> tuple[int, bytes]:
+    return 0, checkpoint.dump(Shard())
+
+
+def newest(access: Access, partition: int) -> tuple[int, bytes]:
+    """Until the agents have saved one, that of an empty log."""
+    return newest_complete(partition, read_topic(access, partition)) or empty()

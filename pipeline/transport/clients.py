@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -77,7 +77,7 @@ class Writer:
         stuck = self._undelivered and time.monotonic() - self._progress > STUCK_SECONDS
         return self._trouble.problem or ("Kafka is not taking records" if stuck else None)
 
-    def send(self, topic: str, partition: int, key: str, value: bytes) -> None:
+    def send(self, topic: str, partition: int, key: str, value: bytes, headers: Mapping[str, bytes] = {}) -> None:
         cost = len(value) + _RECORD_OVERHEAD_BYTES
         with self._turn:
             self._turn.wait_for(lambda: self._undelivered < MOST_UNDELIVERED_BYTES or self._closed)
@@ -87,7 +87,9 @@ class Writer:
                 self._producer.close(timeout=1)
                 self._producer, self._broken = self._connect(), False
             try:
-                future = self._producer.send(self._access.topic(topic), value, key.encode(), partition=partition)
+                future = self._producer.send(
+                    self._access.topic(topic), value, key.encode(), [*headers.items()], partition
+                )
             except KafkaError:
                 self._broken = True
                 raise
@@ -122,6 +124,10 @@ class Writer:
             raise KafkaFault(
                 f"Kafka at {self._access.servers} did not take every record: {self.obstacle or 'it timed out'}"
             )
+
+
+def key_of(record: Any) -> str:
+    return str((record.key or b"").decode(errors="replace"))
 
 
 class Reader:
@@ -200,3 +206,16 @@ class Reader:
         """A poll cannot tell a quiet topic from a broker that is down."""
         with kafka_errors(self._access):
             self._consumer.end_offsets(self._places[:1], timeout_ms=4000)
+
+
+def read_compacted(access: Access, topic: str, partitions: Iterable[int]) -> dict[bytes, bytes]:
+    """Each key's latest value."""
+    stored: dict[bytes, bytes] = {}
+    with Reader(access) as reader:
+        reader.start({(topic, partition): 0 for partition in partitions})
+        for record in reader.catch_up():
+            if record.value is None:
+                stored.pop(record.key, None)
+            elif record.key:
+                stored[record.key] = record.value
+    return stored

@@ -1,4 +1,4 @@
-"""Follows the `control` topic: pauses, pools' names, requests for a listing, and the log's partition count."""
+"""Follows the `control` topic: pauses, pools' names, requests for a listing, permits, and the log's partition count."""
 
 import logging
 import threading
@@ -7,14 +7,22 @@ from typing import Any
 
 import orjson
 
+from pipeline.engine.trust import Hub
+from pipeline.model import wire
 from pipeline.model.base import MALFORMED, Fault
 from pipeline.model.pauses import Pauses, Switch
 from pipeline.telemetry import Trouble
 from pipeline.transport.access import Access
 from pipeline.transport.clients import Reader, Writer
-from pipeline.transport.topics import DEFAULT_PARTITIONS, RIGHTS, ensure_topics, layout_record, partition_of
+from pipeline.transport.topics import DEFAULT_PARTITIONS, RIGHTS, ensure_topics, hub_of, layout_record, partition_of
 
 log = logging.getLogger(__name__)
+
+
+def permit_entry(data: bytes) -> tuple[str, bytes]:
+    """The key and value that vouch for a record of the log."""
+    permit = wire.permit_for(wire.unpack(data))
+    return f"permit {permit}", orjson.dumps({"schema": 1, "kind": "permit", "permit": permit})
 
 
 class Control:
@@ -24,14 +32,12 @@ class Control:
         self._access = access
         self.pauses = Pauses()
         self.rosters: dict[str, list[str]] = {}  # each cluster's configured pools
+        self.permits: frozenset[str] = frozenset()
         self.on_relist: Callable[[str, str], None] = lambda cluster, epoch: None
         self.partitions = ensure_topics(access, role, partitions)
         self._has_layout = False
         self._offset = 0
-        with Reader(access) as reader:
-            reader.start({("control", 0): 0})
-            for record in reader.catch_up():
-                self._read(record)
+        self._catch_up()
         if not self._has_layout and "control" in RIGHTS[role][1]:
             writer = Writer(access)
             writer.send("control", 0, "layout", layout_record(self.partitions))
@@ -39,6 +45,21 @@ class Control:
 
     def partition(self, cluster: str) -> int:
         return partition_of(cluster, self.partitions)
+
+    def hub(self, partition: int) -> Hub:
+        return hub_of(partition, self.partitions, self._has_permit)
+
+    def _has_permit(self, permit: str) -> bool:
+        """A permit is written before its record, so one that is not there now never will be."""
+        if permit not in self.permits:
+            self._catch_up()
+        return permit in self.permits
+
+    def _catch_up(self) -> None:
+        with Reader(self._access) as reader:
+            reader.start({("control", 0): self._offset})
+            for record in reader.catch_up():
+                self._read(record)
 
     def _read(self, record: Any) -> None:
         self._offset = record.offset + 1
@@ -48,6 +69,8 @@ class Control:
                 self.pauses.add(Switch.read(entry))
             elif entry["kind"] == "roster":
                 self.rosters[entry["cluster"]] = list(entry["pools"])
+            elif entry["kind"] == "permit":
+                self.permits |= {str(entry["permit"])}
             elif entry["kind"] == "relist":
                 self.on_relist(entry["cluster"], entry["epoch"])
             elif entry["kind"] == "layout" and not self._has_layout:

@@ -1,13 +1,16 @@
 """The topics, their settings, each role's rights on them, and where a cluster lives."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import lru_cache
 from typing import NamedTuple
 
 import orjson
 from kafka import KafkaAdminClient, errors
 from kafka.partitioner import murmur2
 
+from pipeline.engine.trust import Hub
 from pipeline.model.base import Json
 from pipeline.model.times import DAY, HOUR, MINUTE
 from pipeline.transport.access import Access
@@ -18,6 +21,7 @@ log = logging.getLogger(__name__)
 DEFAULT_PARTITIONS = 12
 GROUP = "agents"
 EVENT_TOPICS = ("decisions", "diagnoses", "usage", "actuations", "rejected")
+TABLE_TOPICS = ("clusters", "contents")
 
 
 class Topic(NamedTuple):
@@ -27,15 +31,18 @@ class Topic(NamedTuple):
 
 
 _EVENTS = Topic(True, {"cleanup.policy": "delete", "retention.ms": 30 * DAY})
+# Small segments, or compaction would never run and a reader would pass through every old value.
+_COMPACTED: dict[str, object] = {
+    "cleanup.policy": "compact",
+    "delete.retention.ms": 60 * MINUTE,
+    "max.compaction.lag.ms": 6 * HOUR,
+}
+_SMALL_SEGMENTS = {"segment.bytes": 2**20, "segment.ms": 10 * MINUTE, "min.cleanable.dirty.ratio": 0.1}
 TOPICS = {
     "changes": Topic(True, {"cleanup.policy": "delete", "retention.ms": 3 * DAY}),
     **dict.fromkeys(EVENT_TOPICS, _EVENTS),
-    # Small segments, or compaction would never run and recovery would read every old checkpoint.
-    "checkpoints": Topic(
-        True,
-        {"cleanup.policy": "compact", "delete.retention.ms": 60 * MINUTE, "max.compaction.lag.ms": 6 * HOUR},
-        {"segment.bytes": 16 * 2**20, "segment.ms": 10 * MINUTE, "min.cleanable.dirty.ratio": 0.1},
-    ),
+    "checkpoints": Topic(True, _COMPACTED, _SMALL_SEGMENTS | {"segment.bytes": 16 * 2**20}),
+    **dict.fromkeys(TABLE_TOPICS, Topic(True, _COMPACTED, _SMALL_SEGMENTS)),
     "control": Topic(False, {"cleanup.policy": "compact"}, {"segment.ms": DAY}),
     "audit-heads": Topic(False, {"cleanup.policy": "delete", "retention.ms": -1}),
 }
@@ -44,15 +51,16 @@ TOPICS = {
 RIGHTS = {
     "watch": (("control",), ("changes",)),
     "agents": (
-        ("changes", "checkpoints", "control"),
-        ("changes", "checkpoints", "control", "decisions", "diagnoses", "usage", "rejected"),
+        ("changes", "checkpoints", "clusters", "control"),
+        ("changes", "checkpoints", "control", "decisions", "diagnoses", "usage", "rejected", *TABLE_TOPICS),
     ),
     "actuate": (("control", "decisions", "actuations"), ("changes", "actuations")),
-    "audit": (("control", "changes", "checkpoints", *EVENT_TOPICS), ("audit-heads",)),
+    "audit": (("control", "changes", "checkpoints", *EVENT_TOPICS, *TABLE_TOPICS), ("audit-heads",)),
     "operator": (("control",), ("control", "changes")),
 }
 
 
+@lru_cache(maxsize=2**14)
 def partition_of(cluster: str, partitions: int) -> int:
     """As Kafka's own clients place the key, for the partition count that the log was created with."""
     return int(murmur2(cluster.encode()) & 0x7FFFFFFF) % partitions
@@ -111,6 +119,13 @@ def ensure_topics(access: Access, role: str, partitions: int = DEFAULT_PARTITION
             admin.close()
 
 
+def partition_count(access: Access, topic: str) -> int:
+    with kafka_errors(access), closing(KafkaAdminClient(**access.client_settings())) as admin:
+        if access.topic(topic) not in admin.list_topics():
+            raise KafkaFault(f"the topic {access.topic(topic)} is missing, or hidden by ACLs")
+        return len(admin.describe_topics([access.topic(topic)])[0]["partitions"])
+
+
 def layout_record(partitions: int) -> bytes:
     return orjson.dumps({"schema": 1, "kind": "layout", "partitions": partitions})
 
@@ -124,3 +139,7 @@ def acls(access: Access) -> list[Json]:
         for name in names
     ]
     return [*entries, {"role": "agents", "operation": "Read", "resource": "group", "name": access.topic(GROUP)}]
+
+
+def hub_of(partition: int, partitions: int, has_permit: Callable[[str], bool]) -> Hub:
+    return Hub(lambda cluster: partition_of(cluster, partitions) == partition, has_permit)

@@ -11,6 +11,7 @@ import urllib3
 
 from pipeline import __version__
 from pipeline.model.base import MALFORMED, Fault, InputError, Json
+from pipeline.watch import fence
 
 PAGE_SIZE = 500
 CONNECT_SECONDS = 5
@@ -106,6 +107,7 @@ class Api:
             if "watch" not in params:
                 headers["Accept-Encoding"] = "gzip"
             host = client.configuration.host.rstrip("/")
+            fence.check()
             try:
                 response: urllib3.BaseHTTPResponse = client.rest_client.pool_manager.request(
                     method,

@@ -5,10 +5,12 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from pipeline import __version__
-from pipeline.model.base import Json
+from pipeline.model.base import Fault, Json, clip, without_addresses
 from pipeline.model.names import is_essential
+from pipeline.model.times import SECOND
 from pipeline.model.wire import Stream
 from pipeline.telemetry import LISTINGS, RECORDS, WATCH_UP, Trouble, now_ms
 from pipeline.watch.api import Api
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 Publish = Callable[[str, bytes], None]
 # The config to log, and the person or revision behind its last change.
 ConfigSource = Callable[[], tuple[Json, str | None]]
+
+_TROUBLE_REPEATED_EVERY = 30 * SECOND
 
 
 class _Epoch:
@@ -105,14 +109,26 @@ class Watcher:
         self.healthy = False
         self._epoch: _Epoch | None = None
         self._stopped = threading.Event()
+        self._troubles = Stream(name, secrets.token_hex(8))
+        self._told, self._told_at = "", 0
 
     def note_health(self, down: dict[str, str]) -> None:
         self.healthy = not down
         WATCH_UP.labels(self.name).set(self.healthy)
         if not down:
             self.trouble.clear()
+            self._told = ""
         elif problems := [problem for problem in down.values() if problem != CONNECTING]:
             self.trouble.report(self.trouble.problem or problems[0])
+        if self.trouble.problem and any(kind == "listing" or is_essential(kind) for kind in down):
+            self._tell_the_hub(without_addresses(self.trouble.problem))
+
+    def _tell_the_hub(self, problem: str) -> None:
+        """Or a cluster that was never reached would be missing from every list."""
+        if problem != self._told or abs(now_ms() - self._told_at) >= _TROUBLE_REPEATED_EVERY:
+            self._told, self._told_at = problem, now_ms()
+            with suppress(Fault):  # The trouble may be with Kafka.
+                self.publish(self.name, self._troubles.write("trouble", now_ms(), reason=clip(problem)))
 
     def relist(self, epoch: str) -> None:
         """A request for an epoch that is over is stale."""

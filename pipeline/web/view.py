@@ -1,159 +1,100 @@
-"""What the dashboard and its API show: the engine's state, and the recent past of each cluster."""
+"""The fleet as the dashboard and its API know it: the table of summaries, and a way to one cluster's whole state."""
 
-import threading
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
-from pipeline.engine.cluster import Cluster, Step
-from pipeline.engine.problems import problems_of
-from pipeline.engine.shard import Shard
+from pipeline.audit.index import Index
+from pipeline.engine.cluster import Cluster
 from pipeline.explain.report import Subject, explain
-from pipeline.explain.savings import last_saving, savings_document
-from pipeline.explain.workloads import queue_rows
-from pipeline.gauges import Gauges
+from pipeline.explain.savings import savings_document
+from pipeline.gauges import show_as_metrics
 from pipeline.model.base import Json
-from pipeline.model.events import Event
-from pipeline.model.times import HOUR, MINUTE, SECOND, format_time
+from pipeline.model.pauses import Pauses
+from pipeline.model.summary import PoolSummary, Summary
+from pipeline.model.times import SECOND, format_time, parse_time
+from pipeline.summaries import Row
 from pipeline.telemetry import now_ms
+from pipeline.web.catalogue import Catalogue
 
-STALE_AFTER = 15 * SECOND
-CHART_SPAN = 6 * HOUR
-_MOST_SAMPLES = 400
-_MOST_DECISIONS = 100
+AGENTS_SILENT_AFTER = 20 * SECOND
 
-
-@dataclass
-class _Past:
-    pools: list[Json] = field(default_factory=list)
-    pending: Counter[tuple[str, str]] = field(default_factory=Counter)  # by verdict and code
-    # When, pending pods, and each pool's size and target. One is kept only when something changed.
-    samples: deque[tuple[int, int, dict[str, tuple[int, int]]]] = field(
-        default_factory=lambda: deque(maxlen=_MOST_SAMPLES)
-    )
-    decisions: OrderedDict[str, Json] = field(default_factory=OrderedDict)
-    overdue: tuple[str, int] | None = None  # a decision that the log gives, and that has not been seen on its topic
-    newest_decision: str = ""
+OpenClusters = Callable[[list[str]], AbstractContextManager[Iterator[Cluster]]]
 
 
 class FleetView:
-    """Hold `lock` to read it, or to change the shards behind it."""
+    """One thread feeds it, and any may read it."""
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.shards: Callable[[], dict[int, Shard]] = dict
-        self._past: dict[str, _Past] = {}
-        self._gauges = Gauges()
+    def __init__(self, on_kafka: bool = False) -> None:
+        self._on_kafka = on_kafka
+        self._summaries: dict[str, Summary] = {}
+        self.catalogue = Catalogue()
+        self.pauses = Pauses()
+        self.open_clusters: OpenClusters = lambda names: nullcontext(iter(()))
+        self.index: Index | None = None
+        show_as_metrics(lambda: list(self._summaries.values()))
 
-    def see_step(self, step: Step, shard: Shard) -> None:
-        self._gauges.see(step, shard)
-        name = step.out.cluster
-        if name not in shard.clusters:
-            self._past.pop(name, None)
-        elif step.plan:
-            past = self._past.setdefault(name, _Past())
-            past.pools = [dict(pool.entry()) for pool in step.plan.pools.values()]
-            past.pending = Counter()
-            for verdict, pods in step.plan.verdicts():
-                past.pending[verdict.name, verdict.code] += len(pods)
-            sample = (
-                step.out.ts,
-                past.pending.total(),
-                {pool["pool"]: (pool["current"], pool["target"]) for pool in past.pools},
-            )
-            if not past.samples or past.samples[-1][1:] != sample[1:]:
-                past.samples.append(sample)
-            for event in step.out.events:
-                if event["kind"] == "decision" and not past.overdue and event["ts"] > past.newest_decision:
-                    past.overdue = event["ts"], now_ms()
+    def see(self, row: Row) -> None:
+        if row.summary:
+            self._summaries[row.cluster] = row.summary
+        else:
+            self._summaries.pop(row.cluster, None)
+        if row.contents or not row.summary:
+            self.catalogue.see(row.cluster, row.contents)
 
-    def see_event(self, event: Event) -> None:
-        if event["kind"] == "decision":
-            past = self._past.setdefault(event["cluster"], _Past())
-            past.decisions[event["id"]] = {**event, "results": []}
-            past.newest_decision, past.overdue = event["ts"], None
-            if len(past.decisions) > _MOST_DECISIONS:
-                past.decisions.popitem(last=False)
-        elif event["kind"] == "actuation" and (decision := self.decision(event["cluster"], event.get("decision", ""))):
-            decision["results"].append(event)
+    def _pause_of(self, cluster: str, pool: PoolSummary, now: int) -> Json | None:
+        switch = self.pauses.deciding(cluster, pool["pool"], now) if pool["mode"] in ("live", "paused") else None
+        if not (switch and switch.paused):
+            return None
+        return {"by": switch.by, "since": format_time(switch.ts), "until": switch.until and format_time(switch.until)}
 
-    def clusters(self) -> dict[str, Cluster]:
-        return dict(
-            sorted((name, cluster) for shard in self.shards().values() for name, cluster in shard.clusters.items())
-        )
-
-    def decision(self, cluster: str, decision_id: str) -> Json | None:
-        return self._past[cluster].decisions.get(decision_id) if cluster in self._past else None
-
-    def _trouble(self, cluster: Cluster, past: _Past) -> str | None:
-        link = cluster.link
-        if not link.whole:
-            return "waiting for a listing"
-        if not cluster.can_decide:
-            return f"watch down: {', '.join(link.down)}"
-        if not link.recording and now_ms() - link.ts > STALE_AFTER:
-            return "watcher silent"
-        return "agents behind" if past.overdue and now_ms() - past.overdue[1] > MINUTE else None
-
-    def summary(self, cluster: Cluster) -> Json:
-        past = self._past.setdefault(cluster.name, _Past())
-        if not past.pools and cluster.link.whole and not cluster.memory.failure:
-            # After a restart, a quiet cluster may not have a round for a long time.
-            past.pools = [dict(pool.entry()) for pool in cluster.plan().pools.values()]
-        problems = problems_of(cluster)
-        waiting = Counter(told.code or "" for told in cluster.memory.workloads.values() if told.since is not None)
-        pending = [(*key, count) for key, count in past.pending.most_common()] + [
-            ("queued", *entry) for entry in waiting.most_common()
-        ]
+    def cluster(self, name: str) -> Json | None:
+        """Its summary, with what depends on the time of asking."""
+        if (summary := self._summaries.get(name)) is None:
+            return None
+        now, trouble = now_ms(), summary["trouble"]
+        if now - parse_time(summary["ts"]) > AGENTS_SILENT_AFTER:
+            trouble = "no news from the agents"
+        counts = {True: 0, False: 0}
+        for cause in summary["pending"]:
+            counts[cause["verdict"] == "queued"] += cause["count"]
         return {
-            "cluster": cluster.name,
-            "as_of": format_time(cluster.link.ts),
-            "age_seconds": max(0, now_ms() - cluster.link.ts) // SECOND if cluster.link.ts else None,
-            "trouble": self._trouble(cluster, past) or next((p.code.replace("_", " ") for p in problems), None),
-            "problems": [problem._asdict() for problem in problems],
-            "watcher_version": "recording" if cluster.link.recording else cluster.link.version,
-            "nodes": len(cluster.tables.nodes),
-            "pods": len(cluster.tables.pods),
-            "pending": [{"verdict": verdict, "code": code, "count": count} for verdict, code, count in pending],
-            "pools": past.pools,
-            "saving": last_saving(cluster),
-            "draining": len(run.go) if (run := cluster.memory.history.consolidation.run) else 0,
+            **summary,
+            "stale": trouble,
+            "trouble": trouble or next((own["code"].replace("_", " ") for own in summary["problems"]), None),
+            "age_seconds": max(0, now - parse_time(summary["as_of"])) // SECOND if summary["as_of"] else None,
+            "signed": bool(summary["keys"]) if self._on_kafka else None,
+            "pending_pods": counts[False],
+            "queued_jobs": counts[True],
+            "pools": [{**pool, "pause": self._pause_of(name, pool, now)} for pool in summary["pools"]],
         }
 
-    def status(self) -> Json:
-        return {"clusters": [self.summary(cluster) for cluster in self.clusters().values()]}
-
-    def detail(self, cluster: Cluster) -> Json:
-        summary, past = self.summary(cluster), self._past[cluster.name]
-        recent = [sample for sample in past.samples if sample[0] >= cluster.link.ts - CHART_SPAN] or list(past.samples)[
-            -1:
-        ]
-        return summary | {
-            "samples": [{"ts": ts, "pending": pending, "pools": pools} for ts, pending, pools in recent],
-            "now": cluster.link.ts,
-            "explanation": explain(cluster, Subject()),
-            "savings": savings_document(cluster) if summary["saving"] and not cluster.memory.failure else None,
-            "queues": queue_rows(cluster.tables),
-            "decisions": list(reversed(past.decisions.values())),
-        }
+    def clusters(self) -> list[Json]:
+        return list(filter(None, map(self.cluster, sorted(self._summaries.copy()))))
 
     def savings(self, only: str | None) -> list[Json]:
-        whole = (own for name, own in self.clusters().items() if only in (None, name) and own.link.whole)
-        return [savings_document(cluster) for cluster in whole if not cluster.memory.failure]
+        with self.open_clusters([only] if only else sorted(self._summaries.copy())) as clusters:
+            found = [savings_document(own) for own in clusters if own.link.whole and not own.memory.failure]
+        return sorted(found, key=lambda document: document["cluster"])
+
+    def _explain(self, subject: Subject, names: list[str]) -> list[Json]:
+        with self.open_clusters(names) as clusters:
+            found = [explain(own, subject) for own in clusters]
+        for document in found:
+            document["stale"] = (self.cluster(document["cluster"]) or document)["stale"]
+        return sorted(found, key=lambda document: document["cluster"])
 
     def explanations(self, subject: Subject, only: str | None) -> list[Json]:
-        def has_answer(cluster: Cluster) -> bool:
-            return bool(
-                subject.name
-                or only
-                or cluster.tables.waiting
-                or cluster.memory.workloads
-                or self._trouble(cluster, _Past())
-                or problems_of(cluster)
-            )
-
-        return [
-            explain(cluster, subject) | {"stale": self._trouble(cluster, _Past())}
-            for name, cluster in self.clusters().items()
-            if only in (None, name) and has_answer(cluster)
-        ]
+        """Opening a cluster is costly on Kafka, so the table says which are worth it."""
+        if only:
+            return self._explain(subject, [only])
+        clusters = self.clusters()
+        likely = {own["cluster"] for own in clusters if own["pending"] or own["trouble"] or own["queues"]}
+        if not subject.name:
+            return self._explain(subject, sorted(likely))
+        named = self.catalogue.clusters_with(subject.name) | {
+            own["cluster"] for own in clusters if any(subject.name in waiter["subject"] for waiter in own["waiting"])
+        }
+        found = self._explain(subject, sorted(named))
+        if any(document["found"] for document in found):
+            return found
+        return self._explain(subject, [own["cluster"] for own in clusters if own["cluster"] not in named])

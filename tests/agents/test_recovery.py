@@ -65,7 +65,7 @@ def test_lost_checkpoints_and_deleted_input_lead_to_a_listing_and_a_recorded_gap
     watched.agents.start()
     watched.add_pods_and_expect_a_decision()
     assert rejections(bus) == ["state_lost"]
-    audit.wait_for_line("can be replayed again")
+    audit.wait_for_line("can be replayed from offset")
     watched.add_pods_and_expect_a_decision()
     wait_for(lambda: " 6 " in fleetscale("status", "--server", f"127.0.0.1:{port}").stdout, "the sink to catch up")
     audit.terminate()

@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from pipeline.audit import store
-from pipeline.audit.journal import Journal
+from pipeline.audit.local_journal import LocalJournal
 from pipeline.audit.replay import Replay
 from pipeline.audit.schemas import topic_schemas
 from pipeline.audit.space import Limits
@@ -28,9 +28,10 @@ def test_an_audit_directory_of_format_1_verifies_exports_and_can_be_continued(tm
     data = shutil.copytree(FORMATS / "audit-v1", tmp_path / "data")
     result = verify(Replay(data))
     assert result.matched + result.not_recomputed > 30
+    assert "fleetscale 0.1.0 recomputes that part" in fleetscale("replay", data, "--verify").stdout
     assert "admission.parquet" in fleetscale("export", data, "--to", tmp_path / "out").stdout
-    journal = Journal(data, Limits(), lambda step, shard: None, lambda event: None)
-    assert sorted(journal.shards[0].clusters) == ["batch", "ml", "shop"]
+    journal = LocalJournal(data, Limits())
+    assert sorted(journal.shard.clusters) == ["batch", "ml", "shop"]
     journal.close(clean=True)
     assert verify(Replay(data)).entries > result.entries
 

@@ -6,11 +6,10 @@ import pytest
 import zstandard
 
 from pipeline.audit import chain, store
-from pipeline.audit.journal import Journal
+from pipeline.audit.local_journal import LocalJournal
 from pipeline.audit.replay import Replay
 from pipeline.audit.space import Limits
 from pipeline.audit.verify import verify
-from pipeline.engine.shard import Shard
 from pipeline.model.base import InputError
 from pipeline.model.events import event_bytes
 from pipeline.model.times import MINUTE
@@ -95,11 +94,10 @@ def test_a_rewritten_chain_is_exposed_by_the_recomputation_and_by_a_head_kept_el
 def write_journal(folder, limits=Limits(), lab=None):  # noqa: B008
     lab = lab or Lab(*pods("web", 40), pools={"general": {"template": TEMPLATE}})
     lab.wait(30 * MINUTE)
-    journal = Journal(folder, limits, lambda step, shard: None, lambda event: None)
+    journal = LocalJournal(folder, limits)
     try:
-        journal.adopt(0, Shard())
-        for offset, record in enumerate(lab.records):
-            for event in journal.add_input(0, offset, "lab", record).out.events:
+        for record in lab.records:
+            for event in journal.add_input("lab", record).out.events:
                 assert (journal.add_event(event, event_bytes(event)), journal.add_event(event, event_bytes(event))) == (
                     True,
                     False,
@@ -131,9 +129,9 @@ def test_the_oldest_files_are_deleted_on_the_record_if_that_is_asked(tmp_path):
 
 
 def test_a_directory_has_one_writer(tmp_path):
-    first = Journal(tmp_path, Limits(), print, print)
+    first = LocalJournal(tmp_path, Limits())
     with pytest.raises(InputError, match="another fleetscale is writing here"):
-        Journal(tmp_path, Limits(), print, print)
+        LocalJournal(tmp_path, Limits())
     first.close(clean=True)
 
 
@@ -145,6 +143,27 @@ def test_a_what_if_with_a_lower_max_shows_just_what_it_caps(data, story, tmp_pat
         ("general", 9, 8)
     ] * 2
     assert "does not react" in done.stderr
+
+
+def test_a_what_if_sums_up_node_hours_and_money(tmp_path):
+    pools = {"general": {"template": TEMPLATE, "price": 2}}
+    write_journal(tmp_path / "data", lab=Lab(*pods("web", 5, cpu="3"), pools=pools))
+    capped = write_json(
+        tmp_path / "capped.yaml", {"pool_label": "pool", "pools": {"general": pools["general"] | {"max": 3}}}
+    )
+    flags = "replay", tmp_path / "data", "--config", capped
+    (row,) = json_lines(fleetscale(*flags, "--totals", "-o", "json").stdout)[-1]["totals"]
+    assert (row["recorded"], row["other"]) == ({"node_hours": 2.5, "cost": 5}, {"node_hours": 1.5, "cost": 3})
+    assert fleetscale(*flags).stdout.splitlines()[-2].split() == ["in", "all", "2.5", "1.5", "5.0", "3.0"]
+
+
+def test_our_peak_leaves_out_the_nodes_that_another_autoscaler_bought_beyond_it(tmp_path):
+    lab = Lab(*pods("web", 3, cpu="3"), pools={"general": {"template": TEMPLATE}})
+    lab.wait(MINUTE)
+    lab.put(*(node(f"n{n}") for n in range(5)), *(pod(f"web-{n}", cpu="3", on=f"n{n}") for n in range(3)))
+    write_journal(tmp_path, lab=lab)
+    (pool,) = json_lines(fleetscale("compare", tmp_path, "-o", "json").stdout)[0]["pools"]
+    assert (pool["peak_target"], pool["peak_nodes"], pool["came_unasked"]) == (3, 5, 2)
 
 
 def test_compare_agrees_with_what_happened(data):

@@ -12,12 +12,12 @@ import orjson
 import pytest
 
 from pipeline.audit import chain, journal, space, store
+from pipeline.audit.local_journal import LocalJournal
 from pipeline.audit.past import clusters_at
 from pipeline.audit.replay import Replay
 from pipeline.audit.space import Limits
 from pipeline.audit.verify import verify
 from pipeline.engine import checkpoint
-from pipeline.engine.shard import Shard
 from pipeline.hosts.parts import presence_record
 from pipeline.model.events import event_bytes
 from pipeline.model.times import DAY, HOUR, MINUTE, SECOND
@@ -35,17 +35,15 @@ class Recorder:
         monkeypatch.setattr(journal, "TIDY_EVERY_SECONDS", -1)
 
     def open(self, limits=Limits()):  # noqa: B008
-        self.journal = journal.Journal(self.folder, limits, lambda step, shard: None, lambda event: None)
+        self.journal = LocalJournal(self.folder, limits)
         self.journal.outlives_its_disk = True
-        if not self.journal.shards:
-            self.journal.adopt(0, Shard())
         return self
 
     def store(self):
         events = []
         for lab in self.labs:
             for record in lab.records:
-                step = self.journal.add_input(0, self.journal.shards[0].next_offset, lab.name, record)
+                step = self.journal.add_input(lab.name, record)
                 events += [event for event in step.out.events if self.journal.add_event(event, event_bytes(event))]
             lab.records.clear()
         self.journal.commit()
@@ -90,12 +88,12 @@ def test_packed_heartbeats_replay_to_the_same_state_also_while_a_run_is_open(tmp
         labs[number % 2].put(node(f"idle-{number}"))
         labs[0].wait(MINUTE)
         recorder.store()
-    state = checkpoint.dump(recorder.journal.shards[0])
+    state = checkpoint.dump(recorder.journal.shard)
     replay = Replay(tmp_path)
     assert len(list(clusters_at(replay, 2**60))) == 2
     assert checkpoint.dump(replay.shards[0]) == state
     recorder.journal.close(clean)
-    assert checkpoint.dump(recorder.open().journal.shards[0]) == state
+    assert checkpoint.dump(recorder.open().journal.shard) == state
     result = verify(Replay(tmp_path))
     assert (result.matched > 4, result.not_stored, result.not_recomputed, result.entries < 100) == (True, 0, 0, True)
 
@@ -191,7 +189,7 @@ def test_a_disk_that_fails_in_the_middle_of_a_roll_leaves_no_file_without_checkp
             lab.put(pod(name))
             recorder.store()
     recorder.journal.close(clean=False)
-    assert "lab" in recorder.open().journal.shards[0].clusters
+    assert "lab" in recorder.open().journal.shard.clusters
 
 
 def test_neither_a_neighbour_that_fills_the_disk_nor_a_damaged_file_costs_history(tmp_path, monkeypatch):

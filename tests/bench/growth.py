@@ -4,16 +4,13 @@ import subprocess
 import sys
 
 import orjson
-import urllib3
 import yaml
 
-from pipeline.audit.journal import Journal
+from pipeline.audit.local_journal import LocalJournal
 from pipeline.audit.space import Limits
 from pipeline.engine.shard import Shard
 from pipeline.model.events import event_bytes
 from pipeline.model.names import HOSTNAME, ZONE
-from pipeline.web.server import serve
-from pipeline.web.view import FleetView
 from tests.bench.large import Generator, Log, fold
 from tests.bench.report import best_of, figure
 from tests.builders import Lab, fixture_lines, fixture_text, pod, repelling, spread
@@ -83,11 +80,11 @@ def pools(seed, scale, folder):
     return _folding(log, lambda _: list(log.stream.batches(log.ts, log.slim(pods))))
 
 
-def _small_clusters(seed, count, on_step=lambda step, shard: None):
+def _small_clusters(seed, count):
     logs, shard = [Log(seed + n, 10, f"c{n}") for n in range(count)], Shard()
     for log in logs:
         for data in log.listing():
-            on_step(shard.fold(log.name, data), shard)
+            shard.fold(log.name, data)
     return logs, shard
 
 
@@ -101,14 +98,6 @@ def small_clusters(seed, scale, folder):
         for data in log.records(log.churn(10) if second % 5 == 0 else [], 1000)
     ]
     return best_of(1, lambda: fold("", records, shard))[0]
-
-
-def dashboard(seed, scale, folder):
-    view = FleetView()
-    shard = _small_clusters(seed, 50 * scale, view.see_step)[1]
-    view.shards = lambda: {0: shard}
-    url = serve(view, ("127.0.0.1", 0), None)
-    return best_of(3, lambda: urllib3.request("GET", url))[0]
 
 
 def _plan(seed, nodes, path, dump):
@@ -137,7 +126,7 @@ def classify(seed, scale, folder):
 
 def export(seed, scale, folder):
     data, event = folder / f"export-{scale}", Lab(pod("web")).of("diagnosis")[0]
-    journal = Journal(data, Limits(), print, lambda event: None)
+    journal = LocalJournal(data, Limits())
     for n in range(20_000 * scale):
         journal.add_event(own := event | {"id": str(n)}, event_bytes(own))
     journal.close(clean=True)
@@ -150,7 +139,6 @@ PATHS = {
     "spread and affinity over 500 groups": spread_and_affinity,
     "3,000 pods among 100 pools": pools,
     "a minute of 500 small clusters": small_clusters,
-    "the dashboard's front page at 500 clusters": dashboard,
     "plan on 30,000 pods of JSON": plan_json,
     "plan on 3,000 pods of YAML": plan_yaml,
     "classify on 100,000 messages": classify,

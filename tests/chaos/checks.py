@@ -16,15 +16,18 @@ from pipeline.model.times import parse_time
 from pipeline.telemetry import now_ms
 from pipeline.transport import checkpoints
 from pipeline.transport.access import Access
+from pipeline.transport.control import Control
 from pipeline.watch.live import list_cluster
+from tests.chaos.fleet import SINKS
 
 OUTPUTS = ("decisions", "diagnoses", "usage", "rejected")
 
 
 def offline_fold(bus):
-    shards, events = {}, []
+    control, events = Control(Access(bus.kafka.servers, bus.prefix), "audit"), []
+    shards = {part: Shard(hub=control.hub(part)) for part in range(control.partitions)}
     for record in bus.records("changes"):
-        events += shards.setdefault(record.partition, Shard()).fold(record.key.decode(), record.value).out.events
+        events += shards[record.partition].fold(record.key.decode(), record.value).out.events
     return [event for event in events if event["kind"] != "relist"]
 
 
@@ -63,6 +66,7 @@ def check_resizes(fleet, events):
 def check_evictions(fleet, events):
     for name, cluster in fleet.clusters.items():
         ordered = {own["uid"] for event in events if event["cluster"] == name for own in event.get("evictions", ())}
+        assert len(set(cluster.evicted)) == len(cluster.evicted), f"a pod of {name} was evicted twice"
         assert ordered.issuperset(cluster.evicted), f"a pod of {name} was evicted without an order"
     return {"evictions": sum(len(cluster.evicted) for cluster in fleet.clusters.values())}
 
@@ -83,6 +87,7 @@ def check_tables(fleet):
 
 
 def check_audit(fleet, events):
-    result = verify(Replay(fleet.folder / "audit"))
-    assert (result.matched, result.not_stored, result.not_recomputed) == (len(events), 0, 0), result
-    return {"audit_files": result.files}
+    for name in SINKS:
+        result = verify(Replay(fleet.folder / name))
+        assert (result.matched, result.not_stored, result.not_recomputed) == (len(events), 0, 0), result
+    return {"audit_files": result.files, "signed_records": result.signed, "refused_records": result.refused}

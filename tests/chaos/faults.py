@@ -3,22 +3,28 @@
 import resource
 import signal
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import urllib3
+from kafka import KafkaProducer
 
+from pipeline.hosts.parts import retire_record
+from pipeline.model import wire
 from pipeline.model.names import DRAINING
 from pipeline.sim.cloud import pod_path
 from pipeline.sim.manifests import KUEUE
 from pipeline.sim.server import serve_stores
 from tests.builders import pod
-from tests.chaos.fleet import SESSION_SECONDS, WitnessedCluster
+from tests.chaos.fleet import ACTUATORS, SESSION_SECONDS, SINKS, WitnessedCluster
 from tests.conftest import write_json
 from tests.odd_objects import odd_object
 from tests.stack.processes import wait_for
 
 WORKERS, WATCHERS = ("agents-a", "agents-b"), ("watch-a", "watch-b")
-ROLES = (*WORKERS, *WATCHERS, "actuate", "audit")
+ROLES = (*WORKERS, *WATCHERS, *ACTUATORS, *SINKS)
+# A takeover is timed, so nothing else strikes the pair or Kafka meanwhile.
+ALL_ACTUATORS, ALL_SINKS, STEADY_KAFKA = "actuators", "sinks", "log"
+ALSO_HOLDS = {ALL_ACTUATORS: {*ACTUATORS, "kafka"}, ALL_SINKS: {*SINKS, "kafka"}, STEADY_KAFKA: {"kafka"}}
 ODD_PATHS = {
     "Pod": "/api/v1/namespaces/default/pods",
     "Node": "/api/v1/nodes",
@@ -113,7 +119,16 @@ def a_second_sink_runs_out_of_room(fleet, rng, name):
 
 
 def second_watcher_without_the_config(fleet, rng, name):
-    fleet.start(name, "watch", "--kubeconfig", fleet.kubeconfig, "--context", rng.choice(list(fleet.clusters)))
+    fleet.start(
+        name,
+        "watch",
+        "--signing-key-file",
+        fleet.key,
+        "--kubeconfig",
+        fleet.kubeconfig,
+        "--context",
+        rng.choice(list(fleet.clusters)),
+    )
     yield 8
     fleet.release(name).kill()
 
@@ -146,13 +161,72 @@ def a_watch_expires(fleet, rng, _):
     cluster.failing = {}
 
 
-def kill_9_in_mid_drain(fleet, rng, name):
-    """As soon as a node is marked, or else after a while."""
-    for _ in range(100):
-        if any(own.store.items("/api/v1/nodes", labelSelector=DRAINING) for own in fleet.clusters.values()):
-            break
+def _until_a_drain(fleet):
+    """Returns a cluster as soon as one of its nodes is marked, or else any after a while."""
+    for _ in range(200):
+        for name, own in fleet.clusters.items():
+            if own.store.items("/api/v1/nodes", labelSelector=DRAINING):
+                return name
         yield 0.1
+    return None
+
+
+def kill_9_in_mid_drain(fleet, rng, name):
+    yield from _until_a_drain(fleet)
     yield from kill_9(fleet, rng, name)
+
+
+def _metric(fleet, name, series):
+    with suppress(urllib3.exceptions.HTTPError):
+        text = urllib3.request(
+            "GET", f"http://127.0.0.1:{fleet.ports[name]}/metrics", retries=False, timeout=1
+        ).data.decode()
+        return sum(float(line.split()[-1]) for line in text.splitlines() if line.startswith(f"fleetscale_{series}"))
+    return 0
+
+
+def _standby_goes_on(fleet, rng, victim, has_gone_on):
+    """The victim stays away, killed or stopped, until then."""
+    role, sign = fleet.release(victim), rng.choice([signal.SIGKILL, signal.SIGSTOP])
+    role.child.send_signal(sign)
+    struck = time.monotonic()
+    while not has_gone_on() and time.monotonic() - struck < 120:
+        yield 0.1
+    fleet.takeovers.append((victim.partition("-")[0], sign.name, round(time.monotonic() - struck, 1)))
+    yield 3
+    role.child.send_signal(signal.SIGCONT)
+    with fleet.lock:
+        fleet.roles[victim] = role
+
+
+def the_active_actuator_dies_or_stalls_in_mid_drain(fleet, rng, _):
+    cluster = (yield from _until_a_drain(fleet)) or rng.choice(list(fleet.clusters))
+    series = f'actuator_active{{cluster="{cluster}"}}'
+    for name in ACTUATORS:
+        while not probe(fleet, name, "readyz"):
+            yield 0.2
+    while not (active := [name for name in ACTUATORS if _metric(fleet, name, series)]):
+        yield 0.2
+    (standby,) = {*ACTUATORS} - {active[0]}
+    yield from _standby_goes_on(fleet, rng, active[0], lambda: _metric(fleet, standby, series))
+
+
+def a_sink_dies_or_stalls(fleet, rng, _):
+    victim, twin = rng.sample(SINKS, 2)
+    while not probe(fleet, twin, "readyz"):
+        yield 0.2
+    stored = _metric(fleet, twin, "records_total")
+    yield from _standby_goes_on(fleet, rng, victim, lambda: _metric(fleet, twin, "records_total") > stored)
+
+
+def forged_and_copied_records(fleet, rng, _):
+    """What another cluster's Kafka credentials could write."""
+    with closing(KafkaProducer(bootstrap_servers=fleet.kafka.servers)) as producer:
+        for record in rng.sample(fleet.bus.records("changes"), 20):
+            name, plain = record.key.decode(), wire.encode(wire.decode(record.value))
+            for value in (record.value, plain, wire.signed(plain, ["another cluster's"], name), retire_record(name)):
+                producer.send(record.topic, value, record.key, partition=record.partition)
+    yield 1
 
 
 def budgets_refuse_every_eviction(fleet, rng, _):
@@ -195,7 +269,10 @@ def all_brokers_are_down_for_a_minute(fleet, rng, _):
 # Each fault with its weight, and what it may strike. One thing suffers one fault at a time.
 FAULTS = {
     kill_9: (10, ROLES),
-    kill_9_in_mid_drain: (3, ["actuate", *WORKERS]),
+    kill_9_in_mid_drain: (3, WORKERS),
+    the_active_actuator_dies_or_stalls_in_mid_drain: (3, [ALL_ACTUATORS]),
+    a_sink_dies_or_stalls: (2, [ALL_SINKS]),
+    forged_and_copied_records: (1, [STEADY_KAFKA]),
     budgets_refuse_every_eviction: (1, ["budgets"]),
     pods_are_slow_to_end: (2, ["pods"]),
     sigterm: (3, ROLES),
@@ -209,7 +286,7 @@ FAULTS = {
     a_kind_is_forbidden: (2, ["api"]),
     a_watch_expires: (2, ["api"]),
     clock_jumps: (2, WATCHERS),
-    disk_fills: (1, ["audit"]),
+    disk_fills: (1, SINKS),
     a_second_sink_runs_out_of_room: (0, ["audit-full"]),
     broker_restarts: (1, ["kafka"]),
     one_broker_is_lost_for_a_minute: (0, ["kafka"]),

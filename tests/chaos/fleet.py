@@ -1,6 +1,7 @@
 """Simulated clusters under a changing load, and every role as a process that is restarted when it ends."""
 
 import random
+import secrets
 import sys
 import threading
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ CONFIG = {
 }
 CPUS = {"web": "1", "api": "2", "job": "3"}
 SESSION_SECONDS = 6
+ACTUATORS, SINKS = ("actuate-a", "actuate-b"), ("audit-a", "audit-b")
 
 
 class WitnessedCluster(SimCluster):
@@ -84,6 +86,8 @@ class Fleet(ExitStack):
             folder / "kubeconfig", serve_stores({name: c.store for name, c in self.clusters.items()})
         )
         self._config = write_json(folder / "config.yaml", CONFIG)
+        self.key = folder / "signing-key"
+        self.key.write_text(secrets.token_hex(32))
         self.roles, self.ports, self.exits = {}, {}, []
         self.changing, self._rate, self._rng = True, changes_per_second, random.Random(seed)
         self._stop, self.lock = threading.Event(), threading.RLock()
@@ -94,8 +98,10 @@ class Fleet(ExitStack):
         self.start_watcher("watch-b", names[1::2])
         self.start_worker("agents-a")
         self.start_worker("agents-b")
-        self.start("actuate", "actuate", *self._cluster_flags(names, self.kubeconfig))
-        self.start("audit", "audit", "--data", self.folder / "audit", "--listen", "0", "--file-size", "1Mi")
+        for name in ACTUATORS:
+            self.start(name, "actuate", *self._cluster_flags(names, self.kubeconfig))
+        for name in SINKS:
+            self.start(name, "audit", "--data", self.folder / name, "--listen", "0", "--file-size", "1Mi")
         thread = threading.Thread(target=self._turn)
         thread.start()
         self.callback(thread.join)
@@ -103,7 +109,15 @@ class Fleet(ExitStack):
         return self
 
     def _cluster_flags(self, names, kubeconfig):
-        return "--kubeconfig", kubeconfig, "--config", self._config, *(f"--context={name}" for name in names)
+        return (
+            "--signing-key-file",
+            self.key,
+            "--kubeconfig",
+            kubeconfig,
+            "--config",
+            self._config,
+            *(f"--context={name}" for name in names),
+        )
 
     def start(self, name, *arguments):
         self.ports[name] = free_port()

@@ -5,9 +5,13 @@ import time
 from collections import Counter
 
 from tests.chaos import checks
-from tests.chaos.faults import FAULTS, ROLES, WATCHERS, WORKERS, probe
-from tests.chaos.fleet import Fleet
+from tests.chaos.faults import ALSO_HOLDS, FAULTS, ROLES, WATCHERS, WORKERS, probe
+from tests.chaos.fleet import ACTUATORS, SINKS, Fleet
 from tests.stack.processes import wait_for
+
+
+def _holds(victim):
+    return {victim, *ALSO_HOLDS.get(victim, ())}
 
 
 def _strike(fleet, rng, schedule, gap_seconds):
@@ -18,7 +22,7 @@ def _strike(fleet, rng, schedule, gap_seconds):
                 del running[victim]
                 if (seconds := next(fault, None)) is not None:
                     running[victim] = time.monotonic() + seconds, fault
-        free = next((entry for entry in schedule if entry[1] not in running), None)
+        free = next((entry for entry in schedule if not any(_holds(entry[1]) & _holds(own) for own in running)), None)
         if free and time.monotonic() >= next_at:
             schedule.remove(free)
             print(f"{time.strftime('%T')} {free[0].__name__} {free[1]} ({len(schedule)} to go)", flush=True)
@@ -39,7 +43,7 @@ def run_chaos(kafka, folder, seed, clusters, kinds, extra, gap_seconds):
     faults = [*kinds, *rng.choices(kinds, [FAULTS[kind][0] for kind in kinds], k=extra)]
     rng.shuffle(faults)
     with Fleet(kafka, folder, clusters, seed, changes_per_second=0.12) as fleet:
-        fleet.drain_seconds = [0]
+        fleet.drain_seconds, fleet.takeovers = [0], []
         wait_for(
             lambda: len({e["cluster"] for e in fleet.bus.events("decisions")}) == clusters, "the first decisions", 120
         )
@@ -53,19 +57,20 @@ def run_chaos(kafka, folder, seed, clusters, kinds, extra, gap_seconds):
         wait_for(lambda: all(map(_is_at_rest, fleet.clusters.values())), "every pool to reach its right size", 720)
         wait_for(lambda: all(probe(fleet, name, "readyz") for name in ROLES), "every role to be ready", 120)
         time.sleep(15)  # A cluster whose second watcher has just gone is listed again after 10 seconds.
-        for name in ("actuate", *WATCHERS):
+        for name in (*ACTUATORS, *WATCHERS):
             assert fleet.release(name).terminate() == 0
         expected = checks.offline_fold(fleet.bus)
         wait_for(
             lambda: sum(len(fleet.bus.events(topic)) for topic in checks.OUTPUTS) >= len(expected), "the workers", 120
         )
         time.sleep(4)
-        for name in (*WORKERS, "audit"):
+        for name in (*WORKERS, *SINKS):
             assert fleet.release(name).terminate() == 0
 
         figures = {
             "faults": dict(Counter(fault.__name__ for fault in faults)),
             "slowest_sigterm_seconds": round(max(fleet.drain_seconds), 1),
+            "takeover_seconds": sorted(fleet.takeovers),
         }
         figures |= (
             checks.check_events(fleet.bus, expected)

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from base64 import b64decode
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import urllib3
 import yaml
 from prometheus_client import REGISTRY
 
-from pipeline import __version__
+from pipeline import __version__, gauges
 from pipeline.inputs.config_file import load_config
 from pipeline.model.names import OUR_CONTROLLER
 from pipeline.sim.manifests import KUEUE
@@ -45,6 +46,7 @@ def test_alert_rules_are_valid_and_name_real_metrics_and_runbooks():
     run(program, "check", "rules", "deploy/alerts.yaml")
     run(program, "test", "rules", "tests/deploy/alerts_test.yaml")
     rules = (ROOT / "deploy/alerts.yaml").read_text()
+    gauges.show_as_metrics(tuple)
     assert {name.removesuffix("_total") for name in re.findall(r"fleetscale_\w+", rules)} <= {
         m.name for m in REGISTRY.collect()
     }
@@ -61,6 +63,25 @@ def test_on_openshift_the_chart_fixes_no_user_or_group(tools, flags):
     values = "kafka.servers=kafka:9092,hub.enabled=true,cluster.name=east,actuate.enabled=true"
     rendered = run(tools / "helm", "template", "fs", "deploy/chart", "--set", values, *flags)
     assert (rendered.count("runAsNonRoot: true"), re.findall("runAsUser|fsGroup", rendered)) == (4, [])
+
+
+def test_the_charts_key_outlasts_an_upgrade_and_a_second_rendering(tools, k8s):
+    flags = "deploy/chart", "--set", "kafka.servers=kafka:9092,cluster.name=east", "-n", "keyed"
+
+    def key_after(*command):
+        run(tools / "helm", *command, "--kubeconfig", k8s.kubeconfig)
+        k8s.kubectl("delete", "deployments", "--all", "-n", "keyed")  # No kubelet could run their pods.
+        return k8s.kubectl("get", "secret", "keyed-signing", "-n", "keyed", "-o", "jsonpath={.data.key}")
+
+    first = key_after("install", "keyed", *flags, "--create-namespace")
+    assert len(b64decode(first)) == 48
+    assert key_after("upgrade", "keyed", *flags) == key_after("uninstall", "keyed", "-n", "keyed") == first
+    with pytest.raises(Exception, match="immutable"):
+        k8s.kubectl(
+            "apply", "-f", "-", stdin=run(tools / "helm", "template", "keyed", *flags, "-s", "templates/signing.yaml")
+        )
+    assert key_after("install", "keyed", *flags) == first
+    key_after("uninstall", "keyed", "-n", "keyed")
 
 
 def test_the_charts_commands_close_the_loop_with_exactly_its_permissions(tools, world, bus, spawn, tmp_path):
@@ -112,6 +133,10 @@ def test_the_charts_commands_close_the_loop_with_exactly_its_permissions(tools, 
 
     objects = {(obj["kind"], obj["metadata"]["name"]): obj for obj in yaml.safe_load_all(rendered) if obj}
     (tmp_path / "config.yaml").write_text(objects["ConfigMap", "fs-config"]["data"]["config.yaml"])
+    (tmp_path / "key").write_bytes(b64decode(objects["Secret", "fs-signing"]["data"]["key"]))
+    assert [
+        objects[key]["spec"]["replicas"] for key in (("Deployment", "fs-actuate"), ("StatefulSet", "fs-audit"))
+    ] == [2, 2]
     roles = {}
     for kind, role in (
         ("Deployment", "agents"),
@@ -120,7 +145,13 @@ def test_the_charts_commands_close_the_loop_with_exactly_its_permissions(tools, 
         ("Deployment", "actuate"),
     ):
         spec, port, env = objects[kind, f"fs-{role}"]["spec"]["template"]["spec"], free_port(), {}
-        local = {"0.0.0.0:9470": str(port), "0.0.0.0:8470": "0", "/etc/fleetscale/config/": "", "/data/": ""}
+        local = {
+            "0.0.0.0:9470": str(port),
+            "0.0.0.0:8470": "0",
+            "/etc/fleetscale/config/": "",
+            "/etc/fleetscale/signing/": "",
+            "/data/": "",
+        }
         arguments = spec["containers"][0]["args"]
         for theirs, ours in local.items():
             arguments = [argument.replace(theirs, ours) for argument in arguments]
@@ -157,6 +188,8 @@ def test_the_charts_commands_close_the_loop_with_exactly_its_permissions(tools, 
         "audit_used_ratio",
     ):
         assert f"\nfleetscale_{series}" in metrics
+    assert 'fleetscale_cluster_signed{cluster="east"} 1.0' in metrics
+    assert "holderIdentity" in cluster.kubectl("get", "lease", "fleetscale-actuator", "-n", "fleet", "-o", "json")
     assert {line["level"] for process in roles.values() for line in json_lines(process.output())} == {"info"}
 
 
@@ -197,6 +230,8 @@ def test_the_compose_files_commands_run_as_processes(tools, kafka, spawn, tmp_pa
         lambda: "did you mean general" in fleetscale("explain", "--server", f"127.0.0.1:{port}", env=token).stdout,
         "the typo",
     )
+    (status,) = json_lines(fleetscale("status", "--server", f"127.0.0.1:{port}", "-o", "json", env=token).stdout)
+    assert {cluster["signed"] for cluster in status["clusters"]} == {True}
 
 
 @pytest.mark.slow
@@ -234,7 +269,9 @@ def test_an_install_outside_the_checkout_works(source, bus, story, tmp_path):
             "the dashboard",
             ignoring=urllib3.exceptions.HTTPError,
         )
-        assert get(port, "static/style.css").status == 200
+        assert {get(port, path).status for path in ("static/style.css", "library/htmx.js", "library/plotly.js")} == {
+            200
+        }
     finally:
         for role in roles:
             role.kill()

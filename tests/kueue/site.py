@@ -36,6 +36,7 @@ class Site:
         self.dashboard = f"127.0.0.1:{free_port()}"
         self._adding = threading.Lock()
         self.peaks = {}  # by pool
+        self.roles = {}
 
     def make(self, kind, name, namespace=None, api_version=KUEUE, metadata=None, **fields):
         metadata = {"name": name, **({"namespace": namespace} if namespace else {}), **(metadata or {})}
@@ -97,7 +98,7 @@ def repeating(step, seconds):
 
 
 @contextmanager
-def open_site(folder, kafka, pools, boot_seconds=2, idle_after="5s"):
+def open_site(folder, kafka, pools, boot_seconds=2, idle_after="5s", sink_flags=()):
     # The check `budget` is listed by mistake: it is not ours to answer.
     policy = {"admission_checks": ["check", "budget"], "provisioning_classes": [ATOMIC_SCALE_UP, CHECK_CAPACITY]}
     document = {"pool_label": "pool", "policy": policy | {"idle_after": idle_after}, "pools": pools}
@@ -115,12 +116,12 @@ def open_site(folder, kafka, pools, boot_seconds=2, idle_after="5s"):
         access = ("--kubeconfig", cluster.kubeconfig, "--config", site.config)
         roles = {
             "agents": (),
-            "audit": ("--data", folder / "audit", "--listen", site.dashboard),
+            "audit": ("--data", folder / "audit", "--listen", site.dashboard, *sink_flags),
             "watch": access,
             "actuate": access,
         }
         for role, flags in roles.items():
-            process = Process([FLEETSCALE, role, *site.bus.flags, *flags], folder / f"{role}.log")
+            process = site.roles[role] = Process([FLEETSCALE, role, *site.bus.flags, *flags], folder / f"{role}.log")
             stack.callback(process.kill)
         process.wait_for_line("ready to act")
         yield site

@@ -20,6 +20,8 @@ template:
   spec:
     {{- if $inCluster }}
     serviceAccountName: {{ .root.Release.Name }}-{{ .role }}
+    {{- else if $own.serviceAccountName }}
+    serviceAccountName: {{ $own.serviceAccountName | quote }}
     {{- else }}
     automountServiceAccountToken: false
     {{- end }}
@@ -28,6 +30,14 @@ template:
     priorityClassName: {{ $values.priorityClassName | quote }}
     nodeSelector: {{ toJson $values.nodeSelector }}
     tolerations: {{ toJson $values.tolerations }}
+    affinity:
+      podAntiAffinity:
+        preferredDuringSchedulingIgnoredDuringExecution:
+          - weight: 100
+            podAffinityTerm:
+              topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {{- include "fleetscale.selector" . | nindent 18 }}
     imagePullSecrets: {{ toJson $values.image.pullSecrets }}
     securityContext:
       runAsNonRoot: true
@@ -48,6 +58,12 @@ template:
           {{- if $inCluster }}
           - {{ printf "--cluster=%s" (toString $values.cluster.name) | quote }}
           - --config=/etc/fleetscale/config/config.yaml
+          {{- if $values.signing.enabled }}
+          - --signing-key-file=/etc/fleetscale/signing/key
+          {{- end }}
+          {{- end }}
+          {{- if eq .role "actuate" }}
+          - --lease-namespace={{ .root.Release.Namespace }}
           {{- end }}
           {{- if eq .role "audit" }}
           - --data=/data/audit
@@ -55,10 +71,14 @@ template:
           {{- with $own.deleteAfter }}
           - {{ printf "--delete-after=%s" . | quote }}
           {{- end }}
+          {{- with $own.archive }}
+          - {{ printf "--archive=%s/$(POD_NAME)" (trimSuffix "/" .) | quote }}
+          {{- end }}
           - --listen={{ if $own.tokenSecret }}0.0.0.0{{ else }}127.0.0.1{{ end }}:8470
           {{- end }}
         envFrom: {{ toJson $own.envFrom }}
         env:
+          - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           {{- range $name, $value := $own.env }}
           - {name: {{ $name | quote }}, value: {{ $value | quote }}}
           {{- end }}
@@ -69,7 +89,12 @@ template:
           - {name: metrics, containerPort: 9470}
         startupProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 2, failureThreshold: 30}
         livenessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 20, timeoutSeconds: 10, failureThreshold: 6}
+        {{- if eq .role "audit" }}
+        # The dashboard matters most when Kafka is down, so its Service drops only a sink that does not answer.
+        readinessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 4, timeoutSeconds: 4, failureThreshold: 3}
+        {{- else }}
         readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 10, timeoutSeconds: 10}
+        {{- end }}
         resources: {{ toJson $own.resources }}
         securityContext:
           allowPrivilegeEscalation: false
@@ -79,6 +104,9 @@ template:
           - {name: scratch, mountPath: /tmp}
           {{- if $inCluster }}
           - {name: config, mountPath: /etc/fleetscale/config, readOnly: true}
+          {{- if $values.signing.enabled }}
+          - {name: signing, mountPath: /etc/fleetscale/signing, readOnly: true}
+          {{- end }}
           {{- end }}
           {{- if $own.secretName }}
           - {name: secrets, mountPath: /etc/fleetscale/secrets, readOnly: true}
@@ -90,6 +118,9 @@ template:
       - {name: scratch, emptyDir: {}}
       {{- if $inCluster }}
       - {name: config, configMap: {name: {{ .root.Release.Name }}-config}}
+      {{- if $values.signing.enabled }}
+      - {name: signing, secret: {secretName: {{ default (printf "%s-signing" .root.Release.Name) $values.signing.secretName | quote }}}}
+      {{- end }}
       {{- end }}
       {{- if $own.secretName }}
       - {name: secrets, secret: {secretName: {{ $own.secretName | quote }}}}

@@ -17,8 +17,9 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: {{ $.Release.Name }}-{{ $role }}, namespace: {{ $.Release.Namespace }}}
 spec:
-  replicas: 1
-  # A pool has one writer. A new watcher takes over from the old one when its listing is whole.
+  replicas: {{ ternary $.Values.actuate.replicas 1 (eq $role "actuate") }}
+  # An actuator of 0.1.0 takes no Lease, so it must be gone before its successors start.
+  # A new watcher takes over from the old one when its listing is whole.
   strategy: {type: {{ ternary "Recreate" "RollingUpdate" (eq $role "actuate") }}}
   {{- include "fleetscale.pods" (dict "root" $ "role" $role) | nindent 2 }}
 {{- end }}

@@ -11,7 +11,7 @@ kind: StatefulSet
 metadata: {name: {{ .Release.Name }}-audit, namespace: {{ .Release.Namespace }}}
 spec:
   serviceName: {{ .Release.Name }}-audit
-  replicas: 1
+  replicas: {{ .Values.audit.replicas }}
   {{- include "fleetscale.pods" (dict "root" . "role" "audit") | nindent 2 }}
   volumeClaimTemplates:
     - metadata: {name: data}
@@ -27,8 +27,7 @@ apiVersion: v1
 kind: Service
 metadata: {name: {{ .Release.Name }}-audit, namespace: {{ .Release.Namespace }}}
 spec:
-  # The dashboard matters most when the sink is not ready.
-  publishNotReadyAddresses: true
+  sessionAffinity: ClientIP
   selector: {{- include "fleetscale.selector" (dict "root" . "role" "audit") | nindent 4 }}
   ports:
     - {name: dashboard, port: 8470}

@@ -50,6 +50,8 @@
 {{- include "fleetscale.grant" (dict "root" . "role" "actuate" "name" "actuate" "rules" (include "fleetscale.actuateRules" . | fromYamlArray)) }}
 {{- $events := `[{apiGroups: [""], resources: [events], verbs: [create]}]` | fromYamlArray }}
 {{- include "fleetscale.grant" (dict "root" . "role" "actuate" "name" "events" "namespace" "default" "rules" $events) }}
+{{- $lease := `[{apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}, {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [fleetscale-actuator], verbs: [get, patch]}]` | fromYamlArray }}
+{{- include "fleetscale.grant" (dict "root" . "role" "actuate" "name" "lease" "namespace" .Release.Namespace "rules" $lease) }}
 {{- range $index, $target := .Values.actuate.scaleTargets }}
 {{- include "fleetscale.grant" (dict "root" $ "role" "actuate" "name" (printf "scale-%d" $index) "namespace" $target.namespace "rules" (include "fleetscale.scaleRules" $target | fromYamlArray)) }}
 {{- end }}

@@ -18,7 +18,7 @@ class Fate(NamedTuple):
     why: Stay
 
 
-def fate_of(scene: Scene, saving: Saving, host: Host) -> Fate:
+def fate_of(scene: Scene, saving: Saving, host: Host, rehearse: bool = True) -> Fate:
     own, run = scene.plan.pools.get(host.pool or ""), scene.state.run
     pods = plural(sum(staying_pods(scene.tables, host.name).values()), "pod")
     if host.state == "removed":
@@ -43,6 +43,8 @@ def fate_of(scene: Scene, saving: Saving, host: Host) -> Fate:
         return Fate("stays", at_floor(own.pool, own.floor))
     if host.name in saving.blocked:
         return Fate("stays", Stay(*saving.blocked[host.name]))
+    if not rehearse:
+        return Fate("stays", Stay("needed", "the search for savings found no better place for its pods"))
     return Fate("stays", _why_needed(scene, saving, host))
 
 

@@ -13,18 +13,24 @@ def believe_the_scheduler(draft: Draft) -> None:
         verdicts = draft.verdicts[group]
         if not (verdicts and verdicts[0][0].code == "room_exists" and group.pods and could_be_cured(group)):
             continue
-        if group.gang in draft.blocked or (pool := _pool_to_grow(draft, group)) is None:
+        if group.gang in draft.blocked or not (stocks := _stocks_for(draft, group)):
             continue
         pod, count = group.pods[0].key, verdicts[0][1]
         since = draft.notes.stuck_since[pod] = draft.history.stuck_since.get(pod, draft.clock.now)
-        if draft.clock.passed(since, PATIENCE) and (earned := earn_node(draft, pool, group, count)).name != "limited":
-            verdicts[0] = earned, count
+        if draft.clock.passed(since, PATIENCE):
+            earned = earn_node(draft, _pool_to_grow(draft, group, stocks), group, count)
+            if earned.name != "limited":
+                verdicts[0] = earned, count
 
 
-def _pool_to_grow(draft: Draft, group: Group) -> PoolDraft | None:
-    """The preferred pool that has nodes to judge by and may grow, or is growing already."""
+def _stocks_for(draft: Draft, group: Group) -> list[Stock]:
+    """Those that have nodes to judge by, the preferred first."""
     counting = [pool.stock for pool in draft.counting if pool.stock.pool.declares(group.rule)]
-    stocks = [s for s in (*sorted(draft.choice.worth_buying(group), key=tier), *counting) if s.pool.hosts]
+    return [s for s in (*sorted(draft.choice.worth_buying(group), key=tier), *counting) if s.pool.hosts]
+
+
+def _pool_to_grow(draft: Draft, group: Group, stocks: list[Stock]) -> PoolDraft:
+    """The first that may grow, or is growing already."""
     refused = draft.purchases.refused.get(group, {})
 
     def is_stopped(stock: Stock) -> bool:
@@ -33,7 +39,7 @@ def _pool_to_grow(draft: Draft, group: Group) -> PoolDraft | None:
         is_growing = stock.new or stock.pool.states["upcoming"] or stock.asked
         return not (is_growing or draft.supply.available(stock, Reach.ALLOWED))
 
-    return draft.pools[min(stocks, key=is_stopped).pool.name] if stocks else None
+    return draft.pools[min(stocks, key=is_stopped).pool.name]
 
 
 def earn_node(draft: Draft, pool: PoolDraft, group: Group, count: int) -> Verdict:
