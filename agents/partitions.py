@@ -198,12 +198,16 @@ class Partitions:
             await self._fleet.flush()
             heard = {name for owned in self._owned.values() for name in owned.shard.clusters}
             self._fleet.repeat_the_silent(self._assigned(), heard)
+        has_saved = False
         for partition in list(self._owned):
             async with self._between_records:
                 owned = self._owned.get(partition)
                 if owned is None or self._interrupted:
                     continue
-                if owned.shard.next_offset != owned.saved_offset and (everything or time.monotonic() >= owned.save_at):
+                # One at a time, since records wait meanwhile.
+                is_due = everything or (time.monotonic() >= owned.save_at and not has_saved)
+                if is_due and owned.shard.next_offset != owned.saved_offset:
+                    has_saved = True
                     await self._fleet.flush()  # Once it is saved, a retirement would not be met again.
                     await self._save(partition, owned)
                 if not self._app.rebalancing and partition in self._assigned():

@@ -17,6 +17,7 @@ from pipeline.telemetry import now_ms
 log = logging.getLogger(__name__)
 
 REPEAT_SECONDS = 5
+_LEEWAY_SECONDS = 2  # earlier or later, to fall together with a round
 _SOONEST_SECONDS = 0.5
 _REST_FOR_WORK = 200  # so that summing up takes a small share of a core, however large the cluster
 _CONTENTS_SECONDS_A_POD = 0.02
@@ -41,8 +42,8 @@ class _Schedule:
     has_had_round: bool = True  # since the findings were made
     has_changed: bool = True  # since the contents were listed
 
-    def is_due(self, now: float) -> bool:
-        return now >= (self.soonest if self.has_news else self.latest)
+    def is_due(self, now: float, leeway: float) -> bool:
+        return now >= (self.soonest if self.has_news else self.latest + leeway)
 
 
 class Summaries:
@@ -63,7 +64,7 @@ class Summaries:
         schedule.has_news |= bool(step.out.events)
         if step.plan or step.out.events:
             schedule.has_had_round = schedule.has_changed = True
-        if step.plan and schedule.is_due(time.monotonic()):
+        if step.plan and schedule.is_due(time.monotonic(), -_LEEWAY_SECONDS):
             return self._row(step.cluster, schedule, step.plan, is_behind)
         return None
 
@@ -73,16 +74,16 @@ class Summaries:
         for name, cluster in shard.clusters.items():
             schedule = self._schedule(name)
             schedule.has_news |= trouble_of(cluster, wall, is_behind) != schedule.trouble
-            is_busy = cluster.memory.changed and not schedule.trouble  # Its next round will do it for less.
-            if schedule.is_due(now - 2 * is_busy):
+            has_round_soon = cluster.memory.changed and not schedule.trouble
+            if schedule.is_due(now - _LEEWAY_SECONDS * has_round_soon, _LEEWAY_SECONDS):
                 yield self._row(cluster, schedule, None, is_behind)
 
     def _row(self, cluster: Cluster, schedule: _Schedule, plan: Plan | None, is_behind: bool) -> Row:
-        started, contents = time.monotonic(), None
+        started, used, contents = time.monotonic(), time.thread_time(), None
         try:
             if schedule.has_had_round and cluster.link.whole and not cluster.memory.failure:
                 schedule.findings, schedule.has_had_round = findings_of(cluster, plan or cluster.plan()), False
-            rest = _REST_FOR_WORK * (time.monotonic() - started)
+            rest = _REST_FOR_WORK * (time.thread_time() - used)
             contents = self._contents(cluster, schedule, started)
         except Exception:
             # Showing a cluster must not stop its scaling. The engine reports what it fails on itself.

@@ -151,7 +151,7 @@ class Index:
     def samples(self, cluster: str, since: int, step: int) -> list[Json]:
         query = "SELECT ts, body FROM samples WHERE step = :step AND cluster = :cluster AND ts >= :since ORDER BY ts"
         rows = self._rows(query, step=step, cluster=cluster, since=since)
-        return [orjson.loads(row["body"]) | {"ts": row["ts"]} for row in rows]
+        return [orjson.loads(row["body"]) | {"ts": row["ts"], "step": step} for row in rows]
 
     def spending(self, per: str, cluster: str, since: int, step: int) -> list[Json]:
         """`per` cluster, pool or team, in each step of time."""

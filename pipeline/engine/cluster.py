@@ -1,6 +1,7 @@
 """The fold over one cluster's log: `(state, record) -> events`, in three stages."""
 
 from dataclasses import dataclass, field
+from zlib import crc32
 
 from pipeline.engine import containment, ledger, listings, metering, node_events, node_ledger
 from pipeline.engine.decisions import emit_decisions, reopen_unanswered
@@ -25,9 +26,11 @@ from pipeline.sizing.consolidate.stage import Orders, consolidate
 # Heartbeats come each second. A longer step is a silence or a clock that jumped, and counts as no time.
 LONGEST_STEP = 5 * SECOND
 ROUND_EVERY = SECOND
+CALM_ROUND_EVERY = 5 * SECOND
 CHEAP_ROUND = 25  # milliseconds
 MOST_DIAGNOSES = 5000
 _WORK_OF_AN_EVENT = 60
+_CHURN = ("Pod", "Shape", "ReplicaSet")
 _MOST_SET_ASIDE_EVENTS = 50  # for one record
 _SET_ASIDE_FOR = HOUR
 _FIRST_RETRY = 10 * SECOND
@@ -171,10 +174,17 @@ class Cluster:
             self._see_config(record["config"], record.get("by"), step.out)
         if record.get("changes") or "config" in record:
             self.tables.apply(record.get("changes", ()))
-            memory.changed = True
+            if memory.was_calm and self._is_calm() and all(own["kind"] in _CHURN for own in record.get("changes", ())):
+                memory.wake = min(memory.wake, memory.last_round + CALM_ROUND_EVERY)
+            else:
+                memory.changed = True
             self._take_news(step, watched=not link.recording)
         may_size = self.can_decide and memory.now >= memory.retry_at and not record.get("more")
         step.round_due = may_size and (self._is_round_due() or "last" in record)
+
+    def _is_calm(self) -> bool:
+        """No pod waits, and no node is empty or being emptied. Pods that come and go then decide nothing urgent."""
+        return not (self.tables.waiting or self.tables.unoccupied or self.memory.history.consolidation.run)
 
     def _meter(self, out: Output, is_last: bool) -> None:
         meter = self.memory.meter
@@ -304,6 +314,8 @@ class Cluster:
             plan.work + 2 * len(self.tables.waiting) + 10 * len(plan.groups),
         )
         memory.wake = min(clock.wake, inventory.expires)
+        keeps_room = any(rules.spare for rules in self.config.pools.values())
+        memory.was_calm = self._is_calm() and not (plan.groups or plan.gangs or keeps_room)
 
     def scene(self, plan: Plan, clock: Clock | None = None) -> Scene:
         history = self.memory.history
@@ -314,6 +326,7 @@ class Cluster:
         scene = self.scene(plan, clock)
         for name in self.tables.unoccupied.intersection(scene.state.run.go) if scene.state.run else ():
             self.memory.history.nodes[name].was_drained = True
+        is_first = scene.state.searched_at is None
         try:
             orders = consolidate(scene)
         except MemoryError:
@@ -325,6 +338,9 @@ class Cluster:
             state.forget_findings()
             state.run, state.winding_down = None, {}
             state.searched_at, orders = clock.now + HOUR, Orders([])
+        if is_first and scene.state.searched_at is not None and not (scene.acting or self.link.recording):
+            # A whole fleet can start at once, and its searches would then fall together for ever.
+            scene.state.searched_at += crc32(self.name.encode()) % (1 + min(2 * MINUTE, 40 * len(self.tables.pods)))
         if not self.link.recording:
             emit_drains(scene, orders, self.link, out)
         self.memory.changed |= orders.has_more

@@ -93,6 +93,7 @@ class Memory:
 
     changed: bool = True  # since the last round
     urgent: bool = True
+    was_calm: bool = False  # at the last round
     last_round: int = 0
     last_work: int = 0
     wake: int = 0

@@ -20,7 +20,7 @@ from pipeline.model.events import (
 from pipeline.model.times import format_time
 
 # Raise this with any change that could make the same log give other events.
-ENGINE_VERSION = 3
+ENGINE_VERSION = 4
 
 
 def split_id(event_id: str) -> tuple[str, str, int, int, int]:

@@ -11,7 +11,7 @@ from pipeline.model.base import Fault, Json
 log = logging.getLogger(__name__)
 
 _MOST_KEPT = 8
-_WAIT_SECONDS = 0.1
+_WAIT_SECONDS = 0.06
 _SHORTEST_REST_SECONDS = 1.5
 _REST_FOR_WORK = 10
 _OLDEST_SECONDS = 30  # after its rest

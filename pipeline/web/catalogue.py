@@ -1,4 +1,4 @@
-"""What runs in each cluster, kept as it came: parsing a thousand clusters' lists would take ten times the memory."""
+"""What runs in each cluster, kept packed: a thousand clusters' parsed lists would take much memory."""
 
 import orjson
 
@@ -13,23 +13,28 @@ def name_stems(name: str) -> list[str]:
 
 class Catalogue:
     def __init__(self) -> None:
-        self._contents: dict[str, bytes] = {}
+        self._packed: dict[str, bytes] = {}
+        self._names: dict[str, str] = {}  # all of a cluster's, in lower case, each on a line
 
     def see(self, cluster: str, packed: bytes | None) -> None:
-        if packed:
-            self._contents[cluster] = wire.unpack(packed)
-        else:
-            self._contents.pop(cluster, None)
+        if not packed:
+            self._packed.pop(cluster, None)
+            self._names.pop(cluster, None)
+            return
+        contents: Contents = orjson.loads(wire.unpack(packed))
+        names = {name for row in contents["workloads"] for name in (row["subject"], row["team"])}
+        names |= {name for row in contents["nodes"] for name in (f"/{row['node']}", row["pool"] or "")}
+        self._packed[cluster], self._names[cluster] = packed, "".join(f"{name}\n" for name in names).lower()
 
     def of(self, cluster: str) -> Contents | None:
-        found: Contents | None = orjson.loads(plain) if (plain := self._contents.get(cluster)) else None
+        found: Contents | None = orjson.loads(wire.unpack(packed)) if (packed := self._packed.get(cluster)) else None
         return found
 
     def may_hold(self, cluster: str, words: list[str]) -> bool:
-        """Whether each lower-case word is somewhere in its lists. It is quick, and errs towards yes."""
-        plain = self._contents.get(cluster, b"").lower()
-        return all(not word.isascii() or orjson.dumps(word)[1:-1] in plain for word in words)
+        """Whether each lower-case word is in some name."""
+        names = self._names.get(cluster, "")
+        return all(word in names for word in words)
 
     def clusters_with(self, name: str) -> set[str]:
-        ends = [b"%s%s" % (start, orjson.dumps(stem)[1:]) for stem in name_stems(name) for start in (b"/", b'"')]
-        return {cluster for cluster, plain in self._contents.copy().items() if any(end in plain for end in ends)}
+        ends = [f"/{stem}\n" for stem in name_stems(name.lower())]
+        return {cluster for cluster, names in self._names.copy().items() if any(end in names for end in ends)}

@@ -5,6 +5,7 @@ from html import escape
 from math import ceil
 
 from pipeline.model.base import Json, clip, plural
+from pipeline.web.recorder import SAMPLED_EVERY
 
 _MOST_POINTS = 600
 _MOST_BARS = 150
@@ -20,8 +21,8 @@ def _label(text: str, most: int = 60) -> str:
 class Timeline:
     """Samples of one cluster or of the fleet, up to now."""
 
-    def __init__(self, samples: list[Json], now: int, longest_silence: int) -> None:
-        self._samples, self._now, self._longest_silence = samples, now, longest_silence
+    def __init__(self, samples: list[Json], now: int) -> None:
+        self._samples, self._now = samples, now
 
     def _points(self, value_of: Callable[[Json], float | None]) -> list[tuple[int, float | None]]:
         """Where it changes. A silence breaks the line."""
@@ -30,7 +31,7 @@ class Timeline:
             value, is_last = value_of(sample), following["ts"] == self._now
             if not points or points[-1][1] != value:
                 points.append((sample["ts"], value))
-            if following["ts"] - sample["ts"] > self._longest_silence:
+            if following["ts"] - sample["ts"] > 2 * SAMPLED_EVERY[sample["step"]]:
                 points += [(sample["ts"], value), (sample["ts"] + 1, None)]
             elif is_last:
                 points.append((self._now, value))

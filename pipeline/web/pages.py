@@ -7,7 +7,7 @@ from pathlib import Path
 from aiohttp import web
 
 from pipeline.audit import past, store
-from pipeline.audit.index import COARSE, FINE, FINE_KEPT, FLEET
+from pipeline.audit.index import COARSE, FINE, FLEET
 from pipeline.audit.replay import Replay
 from pipeline.explain.nodes import node_rows
 from pipeline.explain.report import Subject, explain
@@ -18,7 +18,7 @@ from pipeline.telemetry import now_ms
 from pipeline.web import charts, money
 from pipeline.web.attention import Level, concerns_of
 from pipeline.web.background import Background
-from pipeline.web.recorder import SAMPLED_EVERY
+from pipeline.web.costs import totals
 from pipeline.web.request import PAGE_ROWS, RANGES, Page, Parameters
 from pipeline.web.search import KINDS, Query, search
 from pipeline.web.view import FleetView
@@ -73,7 +73,7 @@ class Pages:
             "advice": asked.page("advice", (entry for entry in changes if entry[1]["mode"] != "live")),
             "draining": [own for own in fresh if own["draining"]][:PAGE_ROWS],
             "clusters": asked.page("page", clusters),
-            "totals": money.totals(clusters),
+            "totals": totals(clusters),
         }
 
     def search(self, asked: Parameters) -> Json:
@@ -88,9 +88,10 @@ class Pages:
         return {"query": query, "kinds": KINDS, "hits": hits, "stale": stale}
 
     def _timeline(self, cluster: str, span: int) -> charts.Timeline:
-        now, step = now_ms(), FINE if span <= FINE_KEPT else COARSE
-        samples = self._view.index.samples(cluster, now - span, step) if self._view.index else []
-        return charts.Timeline(samples, now, 2 * SAMPLED_EVERY[step])
+        """Fine samples as far back as they reach, and coarse ones before that."""
+        now, index = now_ms(), self._view.index
+        coarse, fine = (index.samples(cluster, now - span, step) if index else [] for step in (COARSE, FINE))
+        return charts.Timeline([own for own in coarse if not fine or own["ts"] + COARSE <= fine[0]["ts"]] + fine, now)
 
     def _decisions(self, cluster: str, pool: str, span: int, most: int, skip: int = 0) -> list[Json]:
         return self._view.index.decisions(cluster, pool, now_ms() - span, most, skip) if self._view.index else []
@@ -123,7 +124,7 @@ class Pages:
             "c": cluster,
             "per": per,
             "span": span,
-            "totals": money.totals(clusters),
+            "totals": totals(clusters),
             "stale": sum(bool(own["stale"]) for own in clusters),
             "rows": asked.page("page", rows),
             "charts": [*filter(None, [spent]), self._timeline(name, RANGES[span]).money()],

@@ -9,7 +9,7 @@ from pipeline.audit.index import COARSE, FINE, FLEET, KEPT, Index
 from pipeline.model.base import Fault, Json
 from pipeline.model.times import HOUR, MINUTE, SECOND
 from pipeline.telemetry import Trouble, now_ms
-from pipeline.web.money import totals
+from pipeline.web.costs import totals
 from pipeline.web.view import FleetView
 
 log = logging.getLogger(__name__)

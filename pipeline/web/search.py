@@ -90,11 +90,18 @@ def _matches(view: FleetView, clusters: list[Json], query: Query) -> Iterator[Hi
                     yield hit
 
 
+def _owners(view: FleetView, clusters: list[Json], query: Query, ending: str) -> Iterator[Hit]:
+    likely = [own for own in clusters if own["waiting"] or view.catalogue.may_hold(own["cluster"], [f"{ending}\n"])]
+    return (hit for hit in _matches(view, likely, query._replace(text=ending)) if hit.name.lower().endswith(ending))
+
+
 def search(view: FleetView, query: Query) -> Iterator[Hit]:
     """Lazily, so that a page costs only its own hits. A pod's name finds its owner."""
     clusters = [own for own in view.clusters() if query.cluster in ("", own["cluster"])]
-    for text in name_stems(query.text.removeprefix("pod/")):
-        hits = _matches(view, clusters, query._replace(text=text))
+    text = query.text.removeprefix("pod/")
+    hits = _matches(view, clusters, query._replace(text=text))
+    for stem in name_stems(text.lower())[1:]:
         if first := next(hits, None):
             return chain([first], hits)
-    return iter(())
+        hits = _owners(view, clusters, query, f"/{stem}")
+    return hits

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from pipeline.engine import tune_collector
-from tests.bench import agents, dump, growth, packing, reaction, report, rounds, savings, watcher
+from tests.bench import agents, dashboard, dump, fleet, growth, packing, reaction, report, rounds, savings, watcher
 from tests.stack.kafka import Kafka
 
 tune_collector()
@@ -26,6 +26,8 @@ with ExitStack() as stack:
         "agents": lambda: agents.throughput(kafka(), folder, seed),
         "takeover": lambda: agents.takeover_and_burst(kafka(), folder, seed),
         "reaction": lambda: reaction.run(kafka(), folder, seed),
+        "dashboard": lambda: dashboard.run(kafka(), folder, seed),
+        "fleet": lambda: fleet.run(kafka(), folder, seed),
     }
     for name in sys.argv[2:] or parts:
         parts[name]()

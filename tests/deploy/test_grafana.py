@@ -10,6 +10,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
 from pipeline import telemetry
+from pipeline.gauges import GAUGES
 from tests.conftest import needing_stack, write_json
 from tests.stack.install import promtool
 from tests.stack.processes import free_port, wait_for
@@ -19,10 +20,11 @@ PANELS = orjson.loads((Path(__file__).parents[2] / "deploy/grafana.json").read_b
 QUERIES = [target["expr"].replace("$cluster", ".*") for panel in PANELS for target in panel["targets"]]
 # These have no series in a healthy cluster that has nothing to save.
 QUIET = {
-    "fleetscale_cluster_problem": telemetry.PROBLEM,
-    "fleetscale_gangs_held": telemetry.GANGS_HELD,
-    "fleetscale_possible_saving": telemetry.SAVING,
-    "fleetscale_evictions_total": telemetry.EVICTIONS,
+    **{
+        f"fleetscale_{name}": ("cluster", *GAUGES[name][1])
+        for name in ("cluster_problem", "gangs_held", "possible_saving")
+    },
+    "fleetscale_evictions_total": telemetry.EVICTIONS._labelnames,
 }
 
 
@@ -37,10 +39,10 @@ def scrape(ports):
 
 def test_quiet_metrics_have_the_labels_that_are_queried():
     exported = {metric.name for metric in REGISTRY.collect()}
-    for name, metric in QUIET.items():
+    for name, known in QUIET.items():
         (query,) = (query for query in QUERIES if name in query)
         labels = {*", ".join(re.findall(r"by \((.*?)\)", query)).split(", "), *re.findall(r"(\w+)=", query)}
-        assert (name.removesuffix("_total") in exported, labels - {*metric._labelnames}) == (True, set())
+        assert (name.removesuffix("_total") in exported, labels - {*known}) == (True, set())
 
 
 def test_every_query_finds_its_series(world, bus, spawn, tmp_path):
@@ -54,7 +56,9 @@ def test_every_query_finds_its_series(world, bus, spawn, tmp_path):
     for role, flags in roles.items():
         spawn(role, *bus.flags, *flags, "--metrics", f"127.0.0.1:{ports[role]}")
     world.deploy("web", 2)
-    wait_for(lambda: any(world.hosts()) and 'role="audit"' in str(list(scrape(ports.values()))), "a bound pod")
+    wait_for(
+        lambda: any(world.hosts()) and "fleetscale_pool_held" in str(list(scrape([ports["audit"]]))), "a bound pod"
+    )
 
     def finds_one(query):
         least = 0 if any(name in query for name in QUIET) else 1

@@ -50,9 +50,12 @@ def past(tmp_path, monkeypatch):
 def test_a_small_step_after_a_long_quiet_is_plain_to_see_with_dates_and_values(past, page):
     view, catch_up, url = past
     recorder, now = Recorder(view, view.index), now_ms()
-    for moment in range(now - 20 * DAY, now - HOUR, 5 * MINUTE):
+    for moment in range(now - 20 * DAY, now - 7 * HOUR, 5 * MINUTE):
         if not now - 10 * DAY < moment < now - 9 * DAY:
             recorder.turn(moment)
+    for moment in range(now - 7 * HOUR, now - HOUR, MINUTE):
+        recorder.turn(moment)
+    view.index.forget_the_old(now)
     wait_for(lambda: catch_up(*(node(f"new{number}") for number in range(3)))["nodes"] == 203, "three more nodes")
     for moment in range(now - HOUR, now, MINUTE):
         recorder.turn(moment)
