@@ -122,7 +122,9 @@ class DrainWorker(OrderWorker[Drain]):
                     self._set_mark(name, True)
             except Refused as refusal:
                 kept[name] = str(refusal)
-        reason = f"{plural(len(wanted) - len(kept), 'node')} marked" + f"; unmarked {some(released)}" * bool(released)
+        reason = (
+            f"{plural(len(wanted) - len(kept), 'node')} marked" if wanted else "no node is marked any more"
+        ) + f"; unmarked {some(released)}" * bool(released)
         if kept:
             self.results.tell(order, "skipped", "node_kept", f"{reason}; not {some(list(kept))}: {min(kept.values())}")
         else:

@@ -25,7 +25,7 @@ def cli() -> None:
       fleetscale init > config.yaml     a starting config
       fleetscale run --config config.yaml
 
-    Every flag has a variable, such as FLEETSCALE_CONFIG for --config.
+    Most flags have a variable, such as FLEETSCALE_CONFIG for --config.
     """
 
 

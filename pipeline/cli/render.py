@@ -229,6 +229,7 @@ def comparison(document: Json) -> None:
         "SAVED-COST",
     )
     table(headers, [[pool[field] for field in fields] for pool in document["pools"]])
+    say("UNASKED nodes came though fleetscale did not want them. NEVER-CAME ones it wanted, and nobody added.")
     say(f"Pods called unfixable that later bound: {len(document['unfixable_but_bound']) or 'none'}")
     for pod in document["unfixable_but_bound"]:
         say_wrapped(f"{pod['cluster']} {pod['pod']}, bound at {pod['bound_at']}; we said: {pod['reason']}", "  - ")

@@ -23,6 +23,7 @@ from pipeline.model.events import event_bytes
 from pipeline.model.times import DAY, HOUR, MINUTE, SECOND
 from pipeline.model.wire import PRESENCE_EVERY
 from tests.builders import TEMPLATE, Lab, node, pod, pods
+from tests.engine.test_trust import SigningLab
 
 
 class Recorder:
@@ -204,3 +205,16 @@ def test_neither_a_neighbour_that_fills_the_disk_nor_a_damaged_file_costs_histor
     lab.put(*pods("web", 9))
     assert targets(recorder.store())
     assert store.list_files(tmp_path)[: len(files)] == files
+
+
+def test_signed_heartbeats_are_packed_with_their_signatures(tmp_path, monkeypatch):
+    lab = SigningLab(node("a"), pod("steady", on="a"))
+    recorder = Recorder(tmp_path, monkeypatch, lab).open()
+    for _ in range(HOUR // SECOND):
+        lab.wait(SECOND)
+    records = len(lab.records)
+    recorder.store()
+    recorder.journal.close(clean=True)
+    result = verify(Replay(tmp_path))
+    assert (result.signed, result.refused) == (records, 0)
+    assert 24 * recorder.size() < 15_000_000

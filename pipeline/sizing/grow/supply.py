@@ -137,16 +137,13 @@ class Supply:
     def binding_limit(self, stock: Stock) -> Limit:
         limits = self._limits(stock)
         code = min(limits, key=lambda name: max(limits[name], 0))
+        in_all, at_once = self._policy.max_nodes_total or 0, self._policy.max_nodes_per_scale_up
         return stock.stop or Limit(
             code,
             {
                 "max": f"{stock.pool.name} may have at most {plural(stock.pool.rules.limit or 0, 'node')} (max)",
-                "max_nodes_total": (
-                    f"the cluster may have at most {self._policy.max_nodes_total} nodes (max_nodes_total)"
-                ),
-                "max_nodes_per_scale_up": (
-                    f"one round adds at most {self._policy.max_nodes_per_scale_up} nodes (max_nodes_per_scale_up)"
-                ),
+                "max_nodes_total": f"the cluster may have at most {plural(in_all, 'node')} (max_nodes_total)",
+                "max_nodes_per_scale_up": f"one round adds at most {plural(at_once, 'node')} (max_nodes_per_scale_up)",
             }[code],
         )
 
