@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from agents.delivery import Delivery, Outgoing
+from pipeline.model.records import Pin
 from pipeline.model.summary import Summary
 from pipeline.model.times import SECOND, format_time, parse_time
 from pipeline.summaries import REPEAT_SECONDS, Row
@@ -19,25 +20,23 @@ from pipeline.transport.control import Control
 class FleetTable:
     def __init__(self, table: Any, access: Access, control: Control, delivery: Delivery) -> None:
         self._table, self._access, self._control, self._delivery = table, access, control, delivery
-        self._unsent: list[Row] = []
+        self._unsent: list[Outgoing] = []
 
     def add(self, rows: Iterable[Row]) -> None:
         """They leave with the next flush, so that no decision waits for them."""
-        self._unsent += rows
-
-    async def flush(self) -> None:
-        rows, self._unsent = self._unsent, []
-        records: list[Outgoing] = []
         for name, summary, contents in rows:
-            partition, key, value = self._control.partition(name), name.encode(), summary and orjson.dumps(summary)
+            partition, key = self._control.partition(name), name.encode()
             # Assigning to the table would need a current event, and would only log a write that Kafka refuses.
-            records.append(("clusters", partition, key, value or None))
-            if contents or not summary:
-                records.append(("contents", partition, key, contents))
-            if value:
-                self._table.data[key] = value
+            if summary:
+                self._table.data[key] = orjson.dumps(summary)
             else:
                 self._table.data.pop(key, None)
+            self._unsent.append(("clusters", partition, key, self._table.data.get(key)))
+            if contents or not summary:
+                self._unsent.append(("contents", partition, key, contents))
+
+    async def flush(self) -> None:
+        records, self._unsent = self._unsent, []
         if records:
             await self._delivery.send(records)
 
@@ -55,7 +54,11 @@ class FleetTable:
                 summary["ts"], summary["trouble"] = format_time(now), summary["trouble"] or "watcher silent"
                 self.add([Row(summary["cluster"], summary)])
 
-    async def pinned_keys(self, partition: int) -> dict[str, list[str]]:
+    async def pins(self, partition: int) -> dict[str, Pin]:
         """From the topic, as this is asked when the partition's state is lost."""
         stored = await asyncio.to_thread(read_compacted, self._access, "clusters", [partition])
-        return {own["cluster"]: own["keys"] for own in map(orjson.loads, stored.values()) if own["keys"]}
+        pinned = (own for own in map(orjson.loads, stored.values()) if own["keys"])
+        return {
+            own["cluster"]: {"keys": own["keys"], "heard": parse_time(own["as_of"]) if own["as_of"] else 0}
+            for own in pinned
+        }

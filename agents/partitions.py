@@ -13,6 +13,7 @@ from agents.delivery import Delivery
 from agents.fleet_table import FleetTable
 from agents.stages import Stage
 from pipeline.engine import checkpoint
+from pipeline.engine.output import ENGINE_VERSION
 from pipeline.engine.shard import Shard
 from pipeline.gauges import show_as_metrics
 from pipeline.model import wire
@@ -142,6 +143,8 @@ class Partitions:
             return await self._start_afresh(partition, str(error))
         await self._delivery.send_rosters(roster(name, own.config.pools) for name, own in shard.clusters.items())
         log.info("partition %d: loaded %d clusters at offset %d", partition, len(shard.clusters), shard.next_offset)
+        if found and checkpoint.engine_of(found[1]) != ENGINE_VERSION:
+            return _Owned(shard, -1, 0)  # The sink waits for a checkpoint of this engine's.
         return _Owned(shard, shard.next_offset, time.monotonic() + self._checkpoint_seconds)
 
     async def _catch_up(self, owned: _Owned, partition: int, offset: int) -> str | None:
@@ -169,7 +172,8 @@ class Partitions:
         """The loss goes into the log, so that the audit sink and any replay drop their state at the same record."""
         log.warning("partition %d: %s; its clusters will be listed again", partition, reason)
         name = f"{wire.RESET_PREFIX}{partition}"
-        kept = {"keys": await self._fleet.pinned_keys(partition), "spent": sorted(self._control.permits)}
+        await asyncio.to_thread(self._control.catch_up)
+        kept = {"pins": await self._fleet.pins(partition), "spent": sorted(self._control.permits)}
         data = wire.encode(wire.record("reset", name, secrets.token_hex(8), 0, now_ms(), reason=reason, **kept))
         key, permit = permit_entry(data)
         await self._delivery.send([("control", 0, key.encode(), permit)])
@@ -195,7 +199,6 @@ class Partitions:
 
     async def tend(self, everything: bool = False) -> None:
         if not self._app.rebalancing:
-            await self._fleet.flush()
             heard = {name for owned in self._owned.values() for name in owned.shard.clusters}
             self._fleet.repeat_the_silent(self._assigned(), heard)
         has_saved = False

@@ -20,6 +20,7 @@ LEASE_SECONDS = 10
 _HOLD_SECONDS = 7  # The rest is for a request that is already on its way.
 _RENEW_SECONDS = 2
 _LOOK_SECONDS = 1
+_USELESS_SECONDS = 30  # long enough to finish a removal, and to unmark nodes
 
 
 def _clock() -> float:
@@ -39,11 +40,20 @@ class Term:
 
 
 class Lease:
-    def __init__(self, api: Api, cluster: str, namespace: str | None, is_needed: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        api: Api,
+        cluster: str,
+        namespace: str | None,
+        is_needed: Callable[[], bool],
+        is_cut_off: Callable[[], bool] = lambda: False,
+    ) -> None:
         """Without a `namespace`, an actuator that has no right to the Lease acts alone."""
         self._api, self._cluster, self._namespace, self._is_needed = api, cluster, namespace, is_needed
         self._collection = f"/apis/coordination.k8s.io/v1/namespaces/{namespace or DEFAULT_NAMESPACE}/leases"
         self._identity = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._is_cut_off = is_cut_off
+        self._useful_at = self._aside_until = 0.0
         self._held: Json | None = None
         self._held_until = 0.0
         self._seen: tuple[str, float] = "", 0  # another's Lease: its version, and since when it has stood still
@@ -64,7 +74,18 @@ class Lease:
         if not (self.term and self.term.lasts()):
             self.term = Term(holds)
 
+    def _step_aside_if_useless(self) -> None:
+        """Cut off from Kafka, or left with no pool, it lets a standby try. If there is none, it comes back."""
+        if not self._held or (self._is_needed() and not self._is_cut_off()):
+            self._useful_at = _clock()
+        elif _clock() - self._useful_at > _USELESS_SECONDS:
+            log.info("%s: leaving the Lease to a standby", self._cluster)
+            self._held, self._held_until, self._aside_until = None, 0, _clock() + LEASE_SECONDS + 3 * _LOOK_SECONDS
+
     def _turn(self) -> None:
+        self._step_aside_if_useless()
+        if _clock() < self._aside_until:
+            return
         if not (self._held or self._is_needed()):
             # A dry run must not keep the Lease from an actuator that has pools.
             self._begin(lambda: not self._is_needed())
@@ -83,9 +104,10 @@ class Lease:
     def _contend(self) -> None:
         started, lease = _clock(), self._api.find(f"{self._collection}/{LEASE_NAME}")
         holder = lease and lease.get("spec", {}).get("holderIdentity")
-        if lease and holder and holder != self._identity:
+        # One that was deleted under its holder is held all the same.
+        if holder != self._identity and (holder or (lease is None and self._seen[0])):
             self._held, self._held_until, self._is_alone = None, 0, False
-            if (version := lease["metadata"]["resourceVersion"]) != self._seen[0]:
+            if (version := lease["metadata"]["resourceVersion"] if lease else "deleted") != self._seen[0]:
                 if not self._seen[0]:
                     log.info("%s: standing by, as %s acts", self._cluster, holder)
                 self._seen = version, _clock()

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 
@@ -12,6 +13,7 @@ from pydantic import TypeAdapter
 from pipeline.engine import migrations
 from pipeline.engine.cluster import Cluster
 from pipeline.engine.memory import Link, Memory
+from pipeline.engine.output import ENGINE_VERSION
 from pipeline.engine.shard import Shard
 from pipeline.model.base import MALFORMED, Json
 from pipeline.model.config import LoggedConfig
@@ -35,7 +37,12 @@ def _state_reader() -> TypeAdapter[tuple[Link, Memory]]:
 
 
 def _lines(shard: Shard) -> Iterator[Json]:
-    yield {"schema": VERSION, "next_offset": shard.next_offset, "spent_permits": shard.spent_permits}
+    yield {
+        "schema": VERSION,
+        "engine": ENGINE_VERSION,
+        "next_offset": shard.next_offset,
+        "spent_permits": shard.spent_permits,
+    }
     for name, cluster in shard.clusters.items():
         yield {"cluster": name, "state": (cluster.link, cluster.memory)}
         for epoch, tables in {"": cluster.tables, **cluster.staged}.items():
@@ -68,6 +75,13 @@ def load(data: bytes, shard: Shard | None = None, only: Container[str] | None = 
         return _read(_parse(data, only), shard or Shard())
     except (*MALFORMED, StopIteration, NameError, zstandard.ZstdError) as error:
         raise BadCheckpoint(f"the checkpoint cannot be read: {error!r:.200}") from None
+
+
+def engine_of(data: bytes) -> int | None:
+    """The version of the engine that saved it, if it says."""
+    with suppress(*MALFORMED, StopIteration, zstandard.ZstdError):
+        return int(next(_parse(data, None))["engine"])
+    return None
 
 
 def _read(lines: Iterator[Json], shard: Shard) -> Shard:

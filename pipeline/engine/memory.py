@@ -109,12 +109,20 @@ class Listing:
 
 
 @dataclass
-class Trust:
-    """Who may write a cluster's log, and enough of what they wrote to know a copy."""
+class Heard:
+    """Enough of what one role has signed to know a copy. Its times are by that role's clock."""
 
-    keys: list[str] = field(default_factory=list)  # pinned; none while the cluster has never signed
     epochs: dict[str, tuple[int, int]] = field(default_factory=dict)  # each one's highest sequence number and time
     forgotten_until: int = 0  # the latest time of an epoch that is no longer among them
+
+
+@dataclass
+class Trust:
+    """Who may write a cluster's log."""
+
+    keys: list[str] = field(default_factory=list)  # pinned; none while the cluster has never signed
+    watcher: Heard = field(default_factory=Heard)
+    actuator: Heard = field(default_factory=Heard)
     reported: list[str] = field(default_factory=list)  # the latest refusals' epochs and codes
     refused_at: int | None = None  # on the cluster's clock
 

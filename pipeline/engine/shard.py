@@ -14,9 +14,19 @@ from pipeline.model.times import MINUTE
 
 log = logging.getLogger(__name__)
 
+_LONGEST_SKEW = 10 * MINUTE  # between the hub's clock and a cluster's
+
 
 def _output_of(record: Json) -> Output:
     return Output(record["cluster"], record["epoch"], record["seq"], record["ts"])
+
+
+def _as_pinned_before(reset: Json) -> dict[str, Cluster]:
+    clusters = {name: Cluster(name) for name in reset.get("pins", ())}
+    for name, cluster in clusters.items():
+        pin = reset["pins"][name]
+        trust.start_at(cluster.link.trust, pin["keys"], max(pin["heard"], reset["ts"] - _LONGEST_SKEW))
+    return clusters
 
 
 class Shard:
@@ -37,15 +47,28 @@ class Shard:
         return step
 
     def apply(self, key: str, data: bytes) -> Step:
-        self.next_offset += 1
+        step = self._apply(key, data)
+        self.next_offset += 1  # Not before: asking the hub for a permit may fail, and is then tried again.
+        return step
+
+    def _is_misplaced(self, key: str, record: Json) -> bool:
+        """Whoever stores or replays the log goes by a record's key and partition, so those must be its own."""
+        name, partition = record["cluster"], self._hub.partition
+        if partition is None:
+            return False
+        is_home = name == f"{wire.RESET_PREFIX}{partition}" if record["type"] == "reset" else self._hub.is_home(name)
+        return not (is_home and key == name)
+
+    def _apply(self, key: str, data: bytes) -> Step:
+        name = key if wire.CLUSTER_NAME.fullmatch(key) else "unknown"
         try:
             record = wire.read(content := wire.unpack(data))
         except wire.BadRecord as error:
             # If it was a watcher's, the hole in its sequence makes the cluster hold.
-            name = key if wire.CLUSTER_NAME.fullmatch(key) else "unknown"
             return self._reject(name, data, Refusal("bad_record", str(error)))
-        if record["type"] != "reset" and not self._hub.is_home(record["cluster"]):
-            return self._reject(record["cluster"], content, Refusal("bad_record", "it is on the wrong partition"))
+        if self._is_misplaced(key, record):
+            reason = f"a record for {record['cluster']} has the wrong key, or is on the wrong partition"
+            return self._reject(name, content, Refusal("bad_record", reason))
         if record["type"] in wire.HUB_TYPES:
             return self._apply_from_hub(record, content)
         return self._apply_from_cluster(record, content, signing.seal_on(data))
@@ -73,7 +96,7 @@ class Shard:
         step = self._pass_on(record, cluster)
         if signers:
             step.is_signed = True
-            trust.note_signed(link.trust, record)
+            trust.note_signed(link.trust, record, link.epoch)
             if signers != link.trust.keys and record["epoch"] == link.epoch and record.get("uid") == link.uid:
                 trust.pin(link.trust, signers, record)
         return step
@@ -87,28 +110,22 @@ class Shard:
 
     def _apply_from_hub(self, record: Json, content: bytes) -> Step:
         """A retirement or a reset drops pinned keys, so it needs the hub's permit, which serves once."""
-        name, permit, is_reset = record["cluster"], wire.permit_for(content), record["type"] == "reset"
-        if permit not in self.spent_permits and self._hub.has_permit(permit):
+        name, permit = record["cluster"], wire.permit_for(content)
+        if is_permitted := permit not in self.spent_permits and self._hub.has_permit(permit):
             self.spent_permits = sorted({*self.spent_permits, *record.get("spent", ()), permit})
-        elif any(own.link.trust.keys for other, own in self.clusters.items() if is_reset or other == name):
-            reason = f"a {record['type']} record is refused: the hub gave no permit for it, or that was used before"
-            return self._reject(name, content, Refusal("unsigned", reason))
-        else:
-            record = record | {"keys": {}}
-        if is_reset:
-            return self._reset(record)
-        step = self._pass_on(record, self.clusters[name]) if name in self.clusters else Step(_output_of(record))
-        self.clusters.pop(name, None)
-        step.is_retirement = True
-        return step
-
-    def _reset(self, record: Json) -> Step:
-        self.clusters = {name: Cluster(name) for name in record.get("keys", ())}
-        for name, cluster in self.clusters.items():
-            cluster.link.trust.keys, cluster.link.trust.forgotten_until = record["keys"][name], record["ts"] - MINUTE
-        step = Step(_output_of(record))
-        step.out.reject("state_lost", str(record.get("reason")))
-        return step
+        kept = {} if is_permitted else {other: own for other, own in self.clusters.items() if own.link.trust.keys}
+        if record["type"] == "reset":
+            self.clusters = _as_pinned_before(record) if is_permitted else kept
+            if not kept:
+                step = Step(_output_of(record))
+                step.out.reject("state_lost", str(record.get("reason")))
+                return step
+        elif name not in kept:
+            step = self._pass_on(record, self.clusters.pop(name)) if name in self.clusters else Step(_output_of(record))
+            step.is_retirement = True
+            return step
+        reason = f"a {record['type']} record leaves pinned clusters alone: it has no permit, or that was used before"
+        return self._reject(name, content, Refusal("unsigned", reason))
 
     def size(self, step: Step) -> None:
         if step.cluster and step.round_due:

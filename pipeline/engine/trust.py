@@ -3,17 +3,21 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pipeline.engine.memory import Trust
+from pipeline.engine.memory import Heard, Trust
 from pipeline.model.base import Json
 from pipeline.model.times import MINUTE
+from pipeline.model.wire import WATCHER_TYPES
 
 _MOST_EPOCHS = 128  # each result is an epoch of its own
+_MOST_EPOCHS_IN_A_BURST = 2048
+_CLOCKS_AGREE_WITHIN = 2 * MINUTE
 _MOST_REPORTED = 16
 
 
 class Hub(NamedTuple):
     """What the hub knows from its `control` topic, which no cluster can write."""
 
+    partition: int | None = None  # None without Kafka
     is_home: Callable[[str], bool] = lambda cluster: True  # whether a cluster belongs on this partition
     has_permit: Callable[[str], bool] = lambda permit: False
 
@@ -23,11 +27,15 @@ class Refusal(NamedTuple):
     reason: str
 
 
-def _is_copy(trust: Trust, record: Json) -> bool:
+def _heard(trust: Trust, record: Json) -> Heard:
+    return trust.watcher if record["type"] in WATCHER_TYPES else trust.actuator
+
+
+def _is_copy(heard: Heard, record: Json) -> bool:
     """A signature keeps a copy from changing its number or time. A watcher's clock may jump, so neither tells alone."""
-    if seen := trust.epochs.get(record["epoch"]):
+    if seen := heard.epochs.get(record["epoch"]):
         return bool(record["seq"] <= seen[0] and record["ts"] <= seen[1])
-    return bool(record["ts"] <= trust.forgotten_until)
+    return bool(record["ts"] <= heard.forgotten_until)
 
 
 def refusal_of(trust: Trust, record: Json, signers: list[str]) -> Refusal | None:
@@ -37,24 +45,40 @@ def refusal_of(trust: Trust, record: Json, signers: list[str]) -> Refusal | None
         return Refusal("unsigned", "it has no valid signature, and the cluster has pinned its key")
     if signers != trust.keys and set(signers).isdisjoint(trust.keys):
         return Refusal("wrong_key", f"it is signed with key {signers[0][:16]}, and {trust.keys[0][:16]} is pinned")
-    if _is_copy(trust, record):
+    if _is_copy(_heard(trust, record), record):
         return Refusal("replayed", "it is a copy of an earlier record, or is dated before the oldest that is known")
     return None
 
 
-def note_signed(trust: Trust, record: Json) -> None:
-    seq, ts = trust.epochs.get(record["epoch"], (0, 0))
-    trust.epochs[record["epoch"]] = max(seq, record["seq"]), max(ts, record["ts"])
-    if len(trust.epochs) > _MOST_EPOCHS:
-        oldest = min(trust.epochs, key=lambda epoch: (trust.epochs[epoch][1], epoch))
-        trust.forgotten_until = max(trust.forgotten_until, trust.epochs.pop(oldest)[1])
+def note_signed(trust: Trust, record: Json, followed_epoch: str) -> None:
+    heard, epoch, now = _heard(trust, record), record["epoch"], record["ts"]
+    seq, ts = heard.epochs.get(epoch, (0, 0))
+    heard.epochs[epoch] = max(seq, record["seq"]), max(ts, now)
+    if epoch == followed_epoch and now < ts:
+        # Its clock was set back, and its next listing must not look like an old one.
+        for own in (trust.watcher, trust.actuator):
+            own.forgotten_until = min(own.forgotten_until, now - 1)
+    if len(heard.epochs) > _MOST_EPOCHS and not seq:
+        oldest = min(
+            (name for name in heard.epochs if name != followed_epoch), key=lambda name: (heard.epochs[name][1], name)
+        )
+        # The results of a burst need not come in the order of their times.
+        if heard.epochs[oldest][1] < now - _CLOCKS_AGREE_WITHIN or len(heard.epochs) > _MOST_EPOCHS_IN_A_BURST:
+            heard.forgotten_until = max(heard.forgotten_until, heard.epochs.pop(oldest)[1])
+
+
+def start_at(trust: Trust, keys: list[str], watcher_time: int) -> None:
+    """Pins keys, and takes what they signed before this time for a copy."""
+    trust.keys = keys
+    trust.watcher, trust.actuator = Heard({}, watcher_time), Heard({}, watcher_time - _CLOCKS_AGREE_WITHIN)
 
 
 def pin(trust: Trust, signers: list[str], record: Json) -> None:
     """The keys are those that the followed watcher signs with, so signing with two brings a new one in."""
     if not trust.keys:
-        # Until now anyone could fill the list of epochs, and date them as they liked.
-        trust.epochs, trust.forgotten_until = {record["epoch"]: (record["seq"], record["ts"])}, record["ts"] - MINUTE
+        # Until now anyone could fill the lists of epochs, and date them as they liked.
+        start_at(trust, signers, record["ts"] - MINUTE)
+        note_signed(trust, record, record["epoch"])
     trust.keys = signers
 
 

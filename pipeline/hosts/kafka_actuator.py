@@ -22,12 +22,11 @@ from pipeline.model.base import MALFORMED, Fault
 from pipeline.model.events import SCHEMA_VERSION, Actuation, event_bytes, is_order
 from pipeline.telemetry import ACTIVE, Trouble, now_ms
 from pipeline.transport.access import Access
-from pipeline.transport.clients import Reader, Writer
+from pipeline.transport.clients import SEAL_HEADER, Reader, Writer, seal_of
 from pipeline.transport.control import Control
 
 log = logging.getLogger(__name__)
 
-SEAL_HEADER = "fleetscale-seal"
 # Far longer than a decision stays fresh.
 _REMEMBER_SECONDS = 300
 
@@ -87,7 +86,7 @@ class _Orders:
                 return
             # Other clusters can write `actuations` too, so nothing there is an order, and an answer must be ours.
             if record.topic == self._access.topic("actuations"):
-                if self._keys.is_ours(event["cluster"], record.value, dict(record.headers).get(SEAL_HEADER) or b""):
+                if self._keys.is_ours(event["cluster"], record.value, seal_of(record)):
                     duty.note(event["decision"])
             elif is_order(event):
                 if event["schema"] != SCHEMA_VERSION:
@@ -163,7 +162,10 @@ def run_actuators(
     def is_needed(name: str) -> bool:
         return live.cluster(name).needs_actuator
 
-    leases = {name: Lease(api, name, lease_namespace, partial(is_needed, name)) for name, api in targets}
+    def is_cut_off() -> bool:
+        return bool(writer.obstacle or orders.trouble.problem)
+
+    leases = {name: Lease(api, name, lease_namespace, partial(is_needed, name), is_cut_off) for name, api in targets}
     orders = _Orders(access, control, keys, leases, make)
     for follow in (control.follow, orders.follow, *(lease.keep for lease in leases.values())):
         service.spawn(partial(follow, service.stop))

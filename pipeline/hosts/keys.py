@@ -57,9 +57,7 @@ class Keys:
 
     def is_ours(self, cluster: str, content: bytes, seal: bytes) -> bool:
         """Without a key, anything may be."""
-        return not self._secrets or not {*self.public(cluster)}.isdisjoint(
-            signing.signers(content, signing.seal_on(seal))
-        )
+        return not self._secrets or not {*self.public(cluster)}.isdisjoint(signing.signers(content, seal))
 
     def public(self, cluster: str) -> list[str]:
         return signing.public_keys(self._secrets, cluster)

@@ -5,20 +5,25 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import orjson
+from pydantic import TypeAdapter
 
 from pipeline.audit.journal import HEAD_EVERY_SECONDS
 from pipeline.audit.kafka_journal import KafkaJournal
-from pipeline.engine.output import split_id
+from pipeline.engine import checkpoint
+from pipeline.engine.output import ENGINE_VERSION, split_id
 from pipeline.hosts.service import Service
+from pipeline.model import signing
 from pipeline.model.base import MALFORMED, Json
+from pipeline.model.events import Actuation, event_bytes
 from pipeline.model.times import parse_time
 from pipeline.telemetry import LAG, RECORDS, Trouble
 from pipeline.transport import checkpoints
 from pipeline.transport.access import Access
-from pipeline.transport.clients import KafkaFault, Reader, Writer, key_of
+from pipeline.transport.clients import KafkaFault, Reader, Writer, key_of, seal_of
 from pipeline.transport.control import Control
 from pipeline.transport.topics import EVENT_TOPICS
 
@@ -29,14 +34,26 @@ _REST_SECONDS = 0.25  # between reads, once it has caught up: few large commits 
 _LONGEST_TAIL = 100_000  # records
 
 
-def _read_event(topic: str, data: bytes) -> Json:
+def _read_event(data: bytes) -> Json:
     event: Json = orjson.loads(data)
     if not all(isinstance(event[field], str) for field in ("id", "cluster", "kind")) or parse_time(event["ts"]) < 0:
         raise ValueError("it is no event")
-    # Clusters write that topic. An id of the engine's from there would get the real event dropped as a repeat.
-    if topic == "actuations" and (event["kind"] != "actuation" or _engine_of(event["id"]) is not None):
-        raise ValueError("it is no actuation")
     return event
+
+
+@cache
+def _actuation_reader() -> TypeAdapter[Actuation]:
+    return TypeAdapter(Actuation)
+
+
+def _read_actuation(record: Any) -> Json:
+    """Any cluster can write these. With another event's id, one would get the real event dropped as a repeat."""
+    event = _read_event(record.value)
+    _actuation_reader().validate_python(event, strict=True)
+    if event_bytes(event) != record.value or " " in event["id"] or _engine_of(event["id"]) is not None:
+        raise ValueError("no actuator writes it so")
+    keys = signing.signers(record.value, seal_of(record))
+    return event | {"id": f"{event['id']} {keys[0][:16]}"} if keys else event
 
 
 def _engine_of(event_id: str) -> int | None:
@@ -111,7 +128,7 @@ class Sink:
             journal.store_input(part, record.offset, key_of(record), record.value or b"")
             return
         try:
-            event: Any = _read_event(topic, record.value)
+            event: Any = _read_actuation(record) if topic == "actuations" else _read_event(record.value)
         except MALFORMED:
             journal.add_gap(topic, part, f"the record at offset {record.offset} is not an event")
         else:
@@ -135,7 +152,9 @@ class Sink:
     def _add_checkpoint(self, part: int) -> bool:
         position = self._position(part)
         offset, data = checkpoints.newest(self._access, part) if position else checkpoints.empty()
-        if not 0 <= position - offset <= _LONGEST_TAIL:
+        # Agents that are about to be upgraded will save another, and their successors go on from that.
+        engine = max(ENGINE_VERSION, self._journal.agents_engine(part))
+        if not 0 <= position - offset <= _LONGEST_TAIL or checkpoint.engine_of(data) != engine:
             return False
         try:
             self._journal.add_checkpoint(part, offset, data, self._tail(part, offset, position))

@@ -219,6 +219,11 @@ Change = Annotated[
 ]
 
 
+class Pin(TypedDict):
+    keys: Items[str]
+    heard: Time  # when the cluster last was, by its watcher's clock
+
+
 class Record(TypedDict):
     """A record of the log, after zstd decompression."""
 
@@ -239,7 +244,7 @@ class Record(TypedDict):
     last: NotRequired[bool]
     result: NotRequired[Actuation]
     reason: NotRequired[str]
-    keys: NotRequired[dict[str, Items[str]]]  # of a reset: those that were pinned, by cluster
+    pins: NotRequired[dict[str, Pin]]  # of a reset: by cluster
     spent: NotRequired[Items[str]]  # of a reset: the permits that were given before it
 
 

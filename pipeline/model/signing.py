@@ -32,12 +32,18 @@ def public_keys(secrets: Sequence[str], cluster: str) -> list[str]:
     return sorted(bytes(_key(secret, cluster).verify_key).hex() for secret in secrets)
 
 
+def _message(keys: list[bytes], content: bytes) -> bytes:
+    """The keys are signed too. Otherwise anyone could add theirs to a copy, and have it pinned."""
+    return b"".join([bytes([len(keys)]), *keys, content])
+
+
 def make_seal(content: bytes, secrets: Sequence[str], cluster: str) -> bytes:
     """With a signature for each secret; empty if there is none."""
     if not secrets:
         return b""
     keys = [_key(secret, cluster) for secret in secrets]
-    body = b"".join(bytes(key.verify_key) + key.sign(content).signature for key in keys) + bytes([len(keys)]) + _TAG
+    message = _message([bytes(key.verify_key) for key in keys], content)
+    body = b"".join(bytes(key.verify_key) + key.sign(message).signature for key in keys) + bytes([len(keys)]) + _TAG
     return struct.pack("<II", _SKIPPABLE_FRAME, len(body)) + body
 
 
@@ -53,12 +59,16 @@ def seal_on(data: bytes) -> bytes:
 
 def signers(content: bytes, seal: bytes) -> list[str]:
     """The public keys that signed it. None if any signature is wrong."""
-    found = set()
-    for start in range(_FRAME_HEADER_BYTES, len(seal) - _ENTRY_BYTES, _ENTRY_BYTES):
-        key = seal[start : start + _KEY_BYTES]
-        try:
-            VerifyKey(key).verify(content, seal[start + _KEY_BYTES : start + _ENTRY_BYTES])
-        except CryptoError:
-            return []
-        found.add(key.hex())
-    return sorted(found)
+    entries = [
+        seal[at : at + _ENTRY_BYTES] for at in range(_FRAME_HEADER_BYTES, len(seal) - _ENTRY_BYTES, _ENTRY_BYTES)
+    ]
+    if not entries:
+        return []
+    keys = [entry[:_KEY_BYTES] for entry in entries]
+    message = _message(keys, content)
+    try:
+        for entry in entries:
+            VerifyKey(entry[:_KEY_BYTES]).verify(message, entry[_KEY_BYTES:])
+    except CryptoError:
+        return []
+    return sorted({key.hex() for key in keys})

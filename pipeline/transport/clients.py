@@ -17,6 +17,7 @@ from kafka.errors import (
     UnsupportedSaslMechanismError,
 )
 
+from pipeline.model import signing
 from pipeline.model.base import Fault
 from pipeline.telemetry import Trouble
 from pipeline.transport.access import Access
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 MOST_UNDELIVERED_BYTES = 32 * 2**20
 _RECORD_OVERHEAD_BYTES = 2000
 STUCK_SECONDS = 10
+SEAL_HEADER = "fleetscale-seal"
 _LOGIN_ERRORS = (SaslAuthenticationFailedError, UnsupportedSaslMechanismError)
 
 
@@ -128,6 +130,11 @@ class Writer:
 
 def key_of(record: Any) -> str:
     return str((record.key or b"").decode(errors="replace"))
+
+
+def seal_of(record: Any) -> bytes:
+    """Of an event, which has it in a header."""
+    return signing.seal_on(dict(record.headers).get(SEAL_HEADER) or b"")
 
 
 class Reader:

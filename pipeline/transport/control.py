@@ -37,7 +37,7 @@ class Control:
         self.partitions = ensure_topics(access, role, partitions)
         self._has_layout = False
         self._offset = 0
-        self._catch_up()
+        self.catch_up()
         if not self._has_layout and "control" in RIGHTS[role][1]:
             writer = Writer(access)
             writer.send("control", 0, "layout", layout_record(self.partitions))
@@ -52,10 +52,10 @@ class Control:
     def _has_permit(self, permit: str) -> bool:
         """A permit is written before its record, so one that is not there now never will be."""
         if permit not in self.permits:
-            self._catch_up()
+            self.catch_up()
         return permit in self.permits
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         with Reader(self._access) as reader:
             reader.start({("control", 0): self._offset})
             for record in reader.catch_up():

@@ -142,4 +142,4 @@ def acls(access: Access) -> list[Json]:
 
 
 def hub_of(partition: int, partitions: int, has_permit: Callable[[str], bool]) -> Hub:
-    return Hub(lambda cluster: partition_of(cluster, partitions) == partition, has_permit)
+    return Hub(partition, lambda cluster: partition_of(cluster, partitions) == partition, has_permit)

@@ -92,3 +92,19 @@ def test_the_standby_resizes_while_the_active_one_is_stopped_and_that_one_then_s
         True,
         False,
     )
+
+
+def test_a_holder_that_is_cut_off_from_kafka_leaves_the_lease_to_the_standby(k8s, clock):
+    api = Api(str(k8s.kubeconfig))
+    pair = Lease(api, "lab", None, lambda: True, is_cut_off=lambda: True), Lease(api, "lab", None, lambda: True)
+    states = []
+    for clock[0] in range(60):
+        states.append(tuple(map(acts, pair)))
+    assert list(dict.fromkeys(states)) == [(True, False), (False, False), (False, True)]
+
+
+def test_a_deleted_lease_is_not_taken_from_under_its_holder(k8s, clock):
+    first, second = (Lease(Api(str(k8s.kubeconfig)), "lab", None, lambda: True) for _ in range(2))
+    assert (acts(first), acts(second)) == (True, False)
+    k8s.kubectl("delete", "lease", leasing.LEASE_NAME, "-n", "kube-system")
+    assert (acts(second), acts(first)) == (False, True)

@@ -51,6 +51,8 @@ def test_forged_unsigned_and_copied_records_change_no_decision_and_are_reported(
         event_bytes(failure), event_bytes(last | {"id": "east/x/1/0/e3", "kind": "actuation"}), topic="actuations"
     )
 
+    site.write(b'{"id":"x","cluster":"east","kind": "actuation","ts":"2027-01-01T00:00:00Z"}', topic="actuations")
+
     wait_for(lambda: {*site.rejections()} == {"unsigned", "wrong_key", "replayed", "bad_record"}, "the reports")
     site.wait_until(lambda row: row["trouble"] == "records refused", "status to show it")
     assert decisions(site) == before
@@ -108,7 +110,7 @@ def test_a_pin_outlasts_lost_checkpoints(site):
     site.agents.start()
     wait_for(lambda: site.rejections() == ["state_lost"], "the reset")
     (reset,) = [own for record in site.bus.records("changes") if (own := wire.decode(record.value))["type"] == "reset"]
-    assert reset["keys"] == {"east": signing.public_keys(["a" * 32], "east")}
+    assert reset["pins"]["east"]["keys"] == signing.public_keys(["a" * 32], "east")
     site.spawn("actuate", *site.signed_flags)
     site.grow()
     time.sleep(2)

@@ -65,6 +65,20 @@ def test_on_openshift_the_chart_fixes_no_user_or_group(tools, flags):
     assert (rendered.count("runAsNonRoot: true"), re.findall("runAsUser|fsGroup", rendered)) == (4, [])
 
 
+@pytest.mark.parametrize(
+    ("values", "signs"),
+    [("signing=null,audit.replicas=null,actuate.replicas=null", True), ("signing.enabled=false", False)],
+)
+def test_the_chart_signs_unless_told_not_to_even_with_the_values_of_0_1_0(tools, values, signs):
+    values += ",kafka.servers=kafka:9092,hub.enabled=true,cluster.name=east,actuate.enabled=true"
+    rendered = run(tools / "helm", "template", "fs", "deploy/chart", "--set", values)
+    assert ("--signing-key-file" in rendered, "kind: Secret" in rendered, rendered.count("replicas: 2")) == (
+        signs,
+        signs,
+        3,
+    )
+
+
 def test_the_charts_key_outlasts_an_upgrade_and_a_second_rendering(tools, k8s):
     flags = "deploy/chart", "--set", "kafka.servers=kafka:9092,cluster.name=east", "-n", "keyed"
 

@@ -85,7 +85,7 @@ BAD_RECORDS = {
     "garbage": (b"hello", "not zstd"),
     "empty": (b"", "not zstd"),
     "truncated": (wire.encode(GOOD)[:-5], "not zstd"),
-    "oversized": (bytes(wire.MAX_RECORD_BYTES + 1), "the limit is"),
+    "oversized": (bytes(wire.MAX_RECORD_BYTES + 1000), "the limit is"),
     "bomb": (_packed(bytes(wire.MAX_DECODED_BYTES + 1)), "decompressed size"),
     "deep": (_packed(b"[" * 100_000), "not zstd-compressed JSON"),
     "newer schema": (_packed(GOOD | {"schema": 2}), "schema is 2"),

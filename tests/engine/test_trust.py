@@ -145,19 +145,58 @@ def test_dropping_a_pin_needs_the_hubs_permit_which_serves_once(make):
     assert (lab.inject(record), list(lab.shard.clusters)) == (["unsigned"], ["lab"])
 
 
-def test_pins_outlast_lost_state():
+def test_pins_outlast_lost_state_and_what_came_just_before_is_still_a_copy():
     lab = SigningLab(node("a"), shard=Shard(hub=Hub(has_permit=lambda permit: True)))
-    old = list(lab.records)
-    lab.wait(5 * MINUTE)
-    assert lab.inject(reset(lab, keys={"lab": signing.public_keys([OWN], "lab")})) == ["state_lost"]
+    old, pins = list(lab.records), {"lab": {"keys": signing.public_keys([OWN], "lab"), "heard": lab.ts}}
+    lab.ts += 3 * MINUTE  # by the hub's clock
+    assert lab.inject(reset(lab, pins=pins)) == ["state_lost"]
+    lab.ts -= 3 * MINUTE - SECOND
     assert (lab.inject(*old), SigningLab(shard=lab.shard, secrets=()).of("config")) == (["replayed"], [])
     lab.relist()
     assert lab.shard.clusters["lab"].can_decide
 
 
-def test_a_record_on_another_partition_starts_no_second_cluster():
-    lab = Lab(node("a"), shard=Shard(hub=Hub(is_home=lambda name: False)))
+def test_a_reset_without_a_permit_drops_only_unpinned_clusters_whoever_else_is_loaded(lab):
+    Lab(node("a"), name="unsigned", shard=lab.shard)
+    alone = checkpoint.load(checkpoint.dump(lab.shard), only=["unsigned"])
+    for shard in (lab.shard, alone):
+        shard.fold("partition-0", reset(lab))
+    assert (list(lab.shard.clusters), alone.clusters) == (["lab"], {})
+
+
+def test_a_record_counts_only_on_its_own_partition_and_under_its_own_key():
+    lab = Lab(node("a"), shard=Shard(hub=Hub(3, is_home=lambda name: False)))
     assert (lab.shard.clusters, {event["code"] for event in lab.events}) == ({}, {"bad_record"})
+    lab = SigningLab(node("a"), shard=Shard(hub=Hub(3, has_permit=lambda permit: True)))
+    before = checkpoint.dump(lab.shard)
+    for key, record in (("partition-0", reset(lab)), ("other", next_record(lab))):
+        assert [event["code"] for event in lab.shard.fold(key, record).out.events] == ["bad_record"]
+        lab.shard.next_offset -= 1
+    assert checkpoint.dump(lab.shard) == before
+
+
+def test_a_signature_that_is_added_to_a_seal_spoils_it():
+    own, theirs = (signing.make_seal(b"content", [secret], "lab") for secret in (OWN, OTHER))
+    both = signing.make_seal(b"content", [OWN, OTHER], "lab")
+    spliced = both[:8] + own[8:-5] + theirs[8:-5] + both[-5:]
+    assert [len(signing.signers(b"content", signing.seal_on(seal))) for seal in (both, spliced)] == [2, 0]
+
+
+@pytest.mark.parametrize("skew", [5 * SECOND, 10 * MINUTE, -MINUTE])
+def test_a_burst_of_results_by_another_clock_does_not_disturb_the_watcher(lab, skew):
+    for number in range(300):
+        record = wire.record("presence", "lab", f"result{number}", 0, lab.ts + skew + number % 7, uid=lab.uid)
+        lab.feed(wire.encode(record))
+    lab.wait(SECOND)
+    lab.relist()
+    assert lab.of("rejected") == []
+
+
+def test_a_clock_that_was_ahead_at_the_pin_is_forgiven_once_it_is_set_back(lab):
+    lab.ts -= HOUR
+    lab.wait(SECOND)
+    lab.relist()
+    assert lab.of("rejected") == []
 
 
 def test_a_reader_that_knows_no_seals_reads_a_signed_record(lab):

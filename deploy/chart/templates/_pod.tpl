@@ -4,10 +4,16 @@ app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
 app.kubernetes.io/component: {{ .role }}
 {{- end }}
 
+{{/* With --reuse-values, keys that are newer than the installed release are missing. */}}
+{{- define "fleetscale.signing" -}}
+{{ mergeOverwrite (dict "enabled" true "secretName" "") (default dict .Values.signing) | toJson }}
+{{- end }}
+
 {{/* The selector and pod template of one role. Takes root and role. */}}
 {{- define "fleetscale.pods" -}}
 {{- $values := .root.Values }}
 {{- $own := index $values .role }}
+{{- $signing := include "fleetscale.signing" .root | fromJson }}
 {{- $inCluster := has .role (list "watch" "actuate") -}}
 selector:
   matchLabels: {{- include "fleetscale.selector" . | nindent 4 }}
@@ -58,7 +64,7 @@ template:
           {{- if $inCluster }}
           - {{ printf "--cluster=%s" (toString $values.cluster.name) | quote }}
           - --config=/etc/fleetscale/config/config.yaml
-          {{- if $values.signing.enabled }}
+          {{- if $signing.enabled }}
           - --signing-key-file=/etc/fleetscale/signing/key
           {{- end }}
           {{- end }}
@@ -104,7 +110,7 @@ template:
           - {name: scratch, mountPath: /tmp}
           {{- if $inCluster }}
           - {name: config, mountPath: /etc/fleetscale/config, readOnly: true}
-          {{- if $values.signing.enabled }}
+          {{- if $signing.enabled }}
           - {name: signing, mountPath: /etc/fleetscale/signing, readOnly: true}
           {{- end }}
           {{- end }}
@@ -118,8 +124,8 @@ template:
       - {name: scratch, emptyDir: {}}
       {{- if $inCluster }}
       - {name: config, configMap: {name: {{ .root.Release.Name }}-config}}
-      {{- if $values.signing.enabled }}
-      - {name: signing, secret: {secretName: {{ default (printf "%s-signing" .root.Release.Name) $values.signing.secretName | quote }}}}
+      {{- if $signing.enabled }}
+      - {name: signing, secret: {secretName: {{ default (printf "%s-signing" .root.Release.Name) $signing.secretName | quote }}}}
       {{- end }}
       {{- end }}
       {{- if $own.secretName }}

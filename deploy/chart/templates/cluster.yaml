@@ -17,7 +17,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: {{ $.Release.Name }}-{{ $role }}, namespace: {{ $.Release.Namespace }}}
 spec:
-  replicas: {{ ternary $.Values.actuate.replicas 1 (eq $role "actuate") }}
+  replicas: {{ ternary (dig "replicas" 2 $.Values.actuate) 1 (eq $role "actuate") }}
   # An actuator of 0.1.0 takes no Lease, so it must be gone before its successors start.
   # A new watcher takes over from the old one when its listing is whole.
   strategy: {type: {{ ternary "Recreate" "RollingUpdate" (eq $role "actuate") }}}

@@ -11,7 +11,7 @@ kind: StatefulSet
 metadata: {name: {{ .Release.Name }}-audit, namespace: {{ .Release.Namespace }}}
 spec:
   serviceName: {{ .Release.Name }}-audit
-  replicas: {{ .Values.audit.replicas }}
+  replicas: {{ dig "replicas" 2 .Values.audit }}
   {{- include "fleetscale.pods" (dict "root" . "role" "audit") | nindent 2 }}
   volumeClaimTemplates:
     - metadata: {name: data}

@@ -1,4 +1,5 @@
-{{- if and .Values.cluster.name .Values.signing.enabled (not .Values.signing.secretName) }}
+{{- $signing := include "fleetscale.signing" . | fromJson }}
+{{- if and .Values.cluster.name $signing.enabled (not $signing.secretName) }}
 {{- $name := printf "%s-signing" .Release.Name }}
 {{- $made := dig "data" "key" "" (lookup "v1" "Secret" .Release.Namespace $name) }}
 # The hub pins this key, so another would lock the cluster out. It outlives an uninstall, and the API server
