@@ -27,13 +27,11 @@ MOVE_PRICE = 0.25
 FURTHER_MOVE_PRICE = 0.02
 USUAL_SCRAPS = 0.4  # of an average pod, on each node
 _MOST_NEW = 10
-_MOST_RESERVE = 3
 
 
 class Proposal(NamedTuple):
     go: list[Host]
     new: list[Host]  # templates
-    reserve: int = 0  # nodes
 
 
 def _chance(*seed: object) -> float:
@@ -108,12 +106,7 @@ class Proposer:
 
     def saving(self, proposal: Proposal) -> Saving:
         buy = Counter(host.pool or "" for host in proposal.new)
-        return Saving(
-            [host.name for host in proposal.go],
-            dict(buy),
-            sum(self.pods[host] for host in proposal.go),
-            reserve=proposal.reserve,
-        )
+        return Saving([host.name for host in proposal.go], dict(buy), sum(self.pods[host] for host in proposal.go))
 
     def templates(self, buy: dict[str, int]) -> list[Host]:
         pools = self._scene.inventory.pools
@@ -186,7 +179,7 @@ class Proposer:
             0.8 * _chance(attempt, "scraps") * (attempt % 8 != 1) if attempt else USUAL_SCRAPS
         )  # Pods may fit exactly.
         new = self._varied(attempt, like.buy) if like else self._replacements(attempt)
-        proposal = Proposal([], new, int(_chance(attempt, "reserve") * (_MOST_RESERVE + 1)) if attempt else 0)
+        proposal = Proposal([], new)
         left, waiting = self.room_left(proposal, scraps).tolist(), self.lightest_first(attempt)
         if like:
             waiting.sort(key=lambda host: host.name not in like.go or _chance(attempt, "keep", host.name) < 0.1)

@@ -1,11 +1,13 @@
 """Plays a drain through, with each pod going where the default scheduler would send it.
 
 That a pod fits somewhere is not enough. The scheduler spreads: it takes the emptiest node, and avoids those with
-replicas of the same workload. So small pods cut up the room that a large one would need later. Against that,
-the roomiest nodes can be kept in *reserve*: they are marked too, except while a pod moves that fits nowhere else.
+replicas of the same workload. It does not sort pods by shape, so one node runs out of CPU with memory to spare, and
+the next the other way round. Against that, a pod can be *steered*: the few nodes that the scheduler likes best are
+marked while it moves, except for the one whose free room has the pod's shape.
 """
 
 import math
+from bisect import insort
 from collections.abc import Callable, Container, Iterable
 from operator import add, le, sub
 from typing import NamedTuple
@@ -22,7 +24,11 @@ from pipeline.sizing.shrink.anchors import Stay
 
 # What a replica on a node costs in the scheduler's score, where an empty node has 1 more than a full one.
 _FIRST_REPLICA, _FURTHER_REPLICA = 1.2, 0.25
-_LAST_RESORT = 1000
+_NEAR_TIE = 0.02  # The scheduler rounds its scores, and draws lots among the best.
+MOST_CLOSED = 3  # nodes that stay, and are marked to steer a pod
+# How much it counts against a node that it is empty, beside its shape. Where CPU and memory both run short, shape is
+# all that matters. Where only one does, the roomiest nodes are better kept for large pods. Both ways are tried.
+THRIFTS = 0.0, 0.5
 
 
 class Pod(NamedTuple):
@@ -44,6 +50,11 @@ def hardest_first(pods: Iterable[Pod]) -> list[Pod]:
     return sorted(pods, key=lambda pod: (pod.tenant.hardness, pod.tenant.shape.id, pod.row), reverse=True)
 
 
+def _cpu_part(cpu: float, memory: float) -> float:
+    """From 0 for nothing but memory, to 1 for nothing but CPU."""
+    return cpu / (cpu + memory) if cpu + memory > 0 else 0.5
+
+
 class Rehearsal:
     """Use it in a `with` block, which leaves the simulation as it was."""
 
@@ -54,9 +65,15 @@ class Rehearsal:
         leaving: Iterable[int],
         new: Iterable[Host] = (),
         spreads: bool = True,
+        steers_in: Container[str | None] = (),
+        thrift: float = 0,
     ) -> None:
-        """`new` are templates. Without `spreads`, replicas do not avoid each other."""
+        """`new` are templates. Without `spreads`, replicas do not avoid each other.
+
+        `steers_in` are the pools whose nodes may be marked to steer a pod, and `thrift` is one of `THRIFTS`.
+        """
         self._tenants, self._sim, self._spreads = tenants, tenants.sim, spreads
+        self._steers_in, self._thrift = steers_in, thrift
         sim, names = self._sim, self._sim.resources.names
         self._mark, self._rows_before = len(sim.placements), len(sim.hosts)
         sim.rows.leaving = set(leaving)
@@ -68,7 +85,6 @@ class Rehearsal:
         self._admitted: dict[NodeRule, list[int]] = {}
         self._arrived: dict[int, dict[Tenant, int]] = {}
         self.landings: list[Landing] = []
-        self.reserve: set[int] = set()
         self.open([*receivers, *range(self._rows_before, len(sim.hosts))])
 
     def __enter__(self) -> Rehearsal:
@@ -89,12 +105,6 @@ class Rehearsal:
             sim.rows.leaving.discard(row)
         self._admitted.clear()
         sim.budget.spent += 10 + 2 * len(rows)
-
-    def roomiest(self, count: int, pools: Container[str | None]) -> list[int]:
-        def room(row: int) -> int:
-            return math.prod(max(0, self._free[row][position]) for position in self._scored) if self._free[row] else 0
-
-        return sorted((row for row in self._free if self._sim.hosts[row].pool in pools), key=room, reverse=True)[:count]
 
     def pods_on(self, row: int) -> list[Pod]:
         own = (*self._tenants.on[row].items(), *self._arrived.get(row, {}).items())
@@ -135,43 +145,86 @@ class Rehearsal:
         sim.undo_to(mark)
         return rows
 
-    def _best_place(self, pod: Pod, group: Group) -> int | None:
+    def _favourites(self, pod: Pod, group: Group, count: int, closed: Container[int] = ()) -> list[tuple[float, int]]:
+        """Lifts the pod. Returns the rows that the scheduler likes best for it, each after its negated score."""
         size, (cpu, memory), hosts = self._sim.resources.sizes[group], self._scored, self._sim.hosts
         replicas = pod.tenant.shape.nodes if self._spreads else {}
         passes = self._lift(group, pod.row) if self._sim.has_further_checks(group) else None
-        best, best_score, its_cpu, its_memory = None, -math.inf, size[cpu], size[memory]
+        best: list[tuple[float, int]] = []
+        to_beat, its_cpu, its_memory = -math.inf, size[cpu], size[memory]
         for row in self._admitting(group):
             free, (per_cpu, per_memory) = self._free[row], self._scales[row]
             # The scores for being empty and for being balanced add up to the smaller of the two free shares.
             score, other = (free[cpu] - its_cpu) * per_cpu, (free[memory] - its_memory) * per_memory
             if other < score:
                 score = other
-            if score <= best_score or score < 0:
+            if score <= to_beat or score < 0 or row in closed:
                 continue
-            if row in self.reserve:
-                score -= _LAST_RESORT
             if self._spreads:
                 arrived = self._arrived[row].get(pod.tenant, 0) if row in self._arrived else 0
-                if count := replicas.get(hosts[row].name, 0) + arrived:
-                    score -= _FIRST_REPLICA + _FURTHER_REPLICA * (count - 1)
-            if score > best_score and all(map(le, size, free)) and (passes is None or passes(row)):
-                best, best_score = row, score
-        self._sim.budget.spent += 4 + len(self._free) // 6
+                if others := replicas.get(hosts[row].name, 0) + arrived:
+                    score -= _FIRST_REPLICA + _FURTHER_REPLICA * (others - 1)
+            if score > to_beat and all(map(le, size, free)) and (passes is None or passes(row)):
+                insort(best, (-score, row))
+                if len(best) >= count:
+                    del best[count:]
+                    to_beat = -best[-1][0]
+        self._sim.budget.spent += 4 * count + len(self._free) // 6
         return best
 
+    def _mismatch(self, group: Group, row: int) -> float:
+        """How far a pod's mix of CPU and memory is from the mix that a node has free, plus the thrift for its room."""
+        size, free, (cpu, memory) = self._sim.resources.sizes[group], self._free[row], self._scored
+        per_cpu, per_memory = self._scales[row]
+        wanted = size[cpu] * per_cpu, size[memory] * per_memory
+        room = free[cpu] * per_cpu, free[memory] * per_memory
+        return abs(_cpu_part(*wanted) - _cpu_part(*room)) + self._thrift * min(room)
+
+    def _within_reach(self, pod: Pod, group: Group) -> list[int]:
+        """Lifts the pod. Returns the nodes that it can be steered to, the best match first."""
+        rows = [row for _, row in self._favourites(pod, group, 1 + MOST_CLOSED if self._steers_in else 1)]
+        for passed, row in enumerate(rows):
+            if self._sim.hosts[row].pool not in self._steers_in:
+                del rows[passed + 1 :]  # It cannot be marked, so the pod gets no further.
+                break
+        return sorted(rows, key=lambda row: self._mismatch(group, row)) if len(rows) > 1 else rows
+
+    def ways_to_steer(self, pod: Pod) -> list[frozenset[int]]:
+        """For each node that it can be steered to, the best match first, the nodes to mark."""
+        mark, hosts = len(self._sim.placements), self._sim.hosts
+        rows = self._within_reach(pod, pod.tenant.group) if pod.tenant.group else []
+        self._sim.undo_to(mark)
+        closable = frozenset(row for row in rows if hosts[row].pool in self._steers_in)
+        return [closable - {row} for row in rows]
+
     def move(self, pods: list[Pod]) -> Pod | None:
-        """Moves all of them in this order, or else none. Returns the one that fits nowhere."""
+        """Moves and steers all of them in this order, or else none. Returns the one that fits nowhere."""
+        return self._move(pods, self._within_reach)
+
+    def move_past(self, closed: Container[int], pods: list[Pod], is_unlucky: bool = False) -> Pod | None:
+        """Like `move`, while just the `closed` nodes are marked.
+
+        With bad luck, the pods reach the scheduler in the opposite order, and near ties go the other way.
+        """
+
+        def targets(pod: Pod, group: Group) -> list[int]:
+            best = self._favourites(pod, group, 2 if is_unlucky else 1, closed)
+            return [row for cost, row in reversed(best) if cost - best[0][0] < _NEAR_TIE]
+
+        return self._move(pods[::-1] if is_unlucky else pods, targets)
+
+    def _move(self, pods: list[Pod], targets: Callable[[Pod, Group], list[int]]) -> Pod | None:
         sim, mark, landed = self._sim, len(self._sim.placements), len(self.landings)
         for pod in pods:
             group = pod.tenant.group
-            if group is None or (target := self._best_place(pod, group)) is None:
+            if group is None or not (rows := targets(pod, group)):
                 sim.undo_to(mark)
                 while len(self.landings) > landed:
                     self._count(self.landings.pop(), -1)
                 return pod
             if sim.has_further_checks(group):
-                sim.place(group, [target], [1])
-            self.landings.append(Landing(pod, target))
+                sim.place(group, rows[:1], [1])
+            self.landings.append(Landing(pod, rows[0]))
             self._count(self.landings[-1], 1)
         return None
 

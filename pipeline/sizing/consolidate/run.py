@@ -53,8 +53,7 @@ class Runner:
             for name in run.reserve
             if (host := scene.inventory.host(name)) and scene.takes_pods(host) and host.pool in scene.acting
         ]
-        is_marked = scene.inventory.marked & {*run.go, *run.reserve} == run.marks and not self.given_back
-        if run.moves or not is_marked or not self._clock.passed(run.retry_at):
+        if run.moves or self.given_back or not self._is_marked_as_ordered() or not self._clock.passed(run.retry_at):
             return []
         taken = run.draining.keys() | run.no_room.keys()
         waiting = [host for host in hosts if run.go.get(host.name) and host.name not in taken]
@@ -64,22 +63,25 @@ class Runner:
             for name in sorted(run.no_room.keys() & run.go.keys()) if not waiting else ():
                 self._give_back(name, Stay("no_room", run.no_room[name]))
             return []
-        return self._step(draining, following)
+        return self._step(draining, following, [host for host in waiting if host.name in run.go])
 
-    def _step(self, draining: list[Host], following: list[Host]) -> list[Eviction]:
+    def _is_marked_as_ordered(self) -> bool:
+        """A mark that has yet to come off would hide a node's room, from us and from the scheduler."""
+        scene, marks = self._scene, self._run.marks
+        stale = map(scene.inventory.host, scene.inventory.marked.difference(marks, scene.state.winding_down))
+        has_stale = any(host and host.pool in scene.acting and scene.takes_pods(host) for host in stale)
+        return marks <= scene.inventory.marked and not has_stale
+
+    def _step(self, draining: list[Host], following: list[Host], waiting: list[Host]) -> list[Eviction]:
         run = self._run
-        stepper = Stepper(self._scene, draining + following, run.reserve)
-        if run.wants_reserve:
-            run.reserve, run.wants_reserve, self.has_news = stepper.choose_reserve(run.wants_reserve), 0, True
-            return []
-        step = stepper.step(draining, following)
+        step = Stepper(self._scene, run, draining, following, waiting).step()
         run.draining |= dict.fromkeys(step.begin, self._clock.now)
         # Unmarked now, such a node would be the emptiest and draw the others' pods, which then could not move again.
         for name, why in step.no_room.items():
             run.no_room[name], self.has_news = why.reason, True
             run.draining.pop(name, None)
-        if step.evict and step.needs_reserve != run.is_reserve_open:
-            run.is_reserve_open, self.has_news = step.needs_reserve, True
+        if step.evict and step.closed != run.reserve:
+            run.reserve, self.has_news = step.closed, True
             return []
         return self._evictions(step.evict)
 

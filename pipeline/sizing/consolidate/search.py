@@ -10,7 +10,7 @@ from itertools import batched, groupby
 from pipeline.sizing.cluster.drain_history import Cell, Findings, Saving, Search
 from pipeline.sizing.cluster.templates import Host
 from pipeline.sizing.consolidate.proposals import USUAL_SCRAPS, Proposal, Proposer
-from pipeline.sizing.consolidate.rehearsal import Rehearsal
+from pipeline.sizing.consolidate.rehearsal import MOST_CLOSED, THRIFTS, Rehearsal
 from pipeline.sizing.consolidate.scene import Scene
 from pipeline.sizing.consolidate.tenants import Tenants
 
@@ -76,28 +76,29 @@ class _CellSearch:
         self._scene, self._search, self._rows = scene, search, scene.inventory.rows
         self._proposer = Proposer(scene, search.cells[0], search.found)
         self._tenants: Tenants | None = None
+        # Steering takes a step for every pod or two, which a large cluster has no time for.
+        # Advice is given as if every pool consolidated.
+        pools = scene.acting if search.cells[0].acts else set(scene.inventory.pools)
+        self._steers_in = pools if search.is_thorough else set()
 
     def _tenants_of(self, hosts: list[Host]) -> Tenants:
         if self._tenants is None or any(self._rows[host.name] not in self._tenants.on for host in hosts):
             self._tenants = self._scene.tenants(self._proposer.candidates if self._search.is_thorough else hosts)
         return self._tenants
 
-    def _rehearsal(self, tenants: Tenants, proposal: Proposal, spreads: bool = True) -> Rehearsal:
+    def _rehearsal(self, tenants: Tenants, proposal: Proposal, spreads: bool = True, thrift: float = 0) -> Rehearsal:
         going = [self._rows[host.name] for host in proposal.go]
         receivers = [row for host in self._proposer.hosts if (row := self._rows[host.name]) not in going]
-        rehearsal = Rehearsal(tenants, receivers, going, proposal.new, spreads)
-        pools = {host.pool for host in (*self._proposer.candidates, *proposal.new)}
-        rehearsal.reserve = set(rehearsal.roomiest(proposal.reserve, pools))
-        return rehearsal
+        return Rehearsal(tenants, receivers, going, proposal.new, spreads, self._steers_in, thrift)
 
-    def _rehearse(self, proposal: Proposal, spreads: bool) -> Proposal:
+    def _rehearse(self, proposal: Proposal, spreads: bool, thrift: float = 0) -> Proposal:
         """What is left of it, in the order of draining. A node that cannot be emptied stays, and takes pods too."""
         tenants, emptied = self._tenants_of(proposal.go), []
 
         def hardest(host: Host) -> tuple[float, str]:
             return max((tenant.hardness[1] for tenant in tenants.on[self._rows[host.name]]), default=2), host.name
 
-        with self._rehearsal(tenants, proposal, spreads) as rehearsal:
+        with self._rehearsal(tenants, proposal, spreads, thrift) as rehearsal:
             for host in sorted(proposal.go, key=hardest, reverse=True):
                 if rehearsal.drain(row := self._rows[host.name]):
                     rehearsal.open([row])
@@ -108,6 +109,7 @@ class _CellSearch:
     def _keep_if_better(self, proposal: Proposal) -> None:
         if (gain := self._proposer.gain(proposal)) > self._search.gain:
             self._search.best, self._search.gain = self._proposer.saving(proposal), gain
+            self._search.best.reserve = MOST_CLOSED if self._steers_in else 0
 
     def improve(self, deadline: int) -> None:
         """Keeps only a proposal that works whole, and whether or not replicas avoid each other."""
@@ -115,9 +117,10 @@ class _CellSearch:
         while search.tries < ATTEMPTS and self._scene.budget.spent < deadline:
             varies = search.gain and search.tries > ATTEMPTS // 4 and search.tries % 4
             proposal, passes = proposer.propose(search.tries, search.best if varies else None), 0
+            thrift = THRIFTS[search.tries % 3 == 2]
             search.tries += 1
             while passes < 2 and proposer.gain(proposal) > search.gain:
-                left = self._rehearse(proposal, spreads=not passes)
+                left = self._rehearse(proposal, spreads=not passes, thrift=thrift)
                 proposal, passes = left, passes + 1 if len(left.go) == len(proposal.go) else 0
             self._keep_if_better(self._within_limits(proposal) if passes == 2 else Proposal([], []))
             if search.tries == ATTEMPTS // 10 and not (search.gain or proposer.has_offers):
@@ -131,9 +134,9 @@ class _CellSearch:
         if self._proposer.gain(proposal) <= 0:
             return
         if len(search.held) == _CONVINCING and share >= _WELL_HELD and len(search.cells) % _SAMPLE_EVERY:
-            left = proposal._replace(go=proposal.go[: round(share * len(proposal.go))], reserve=0)
+            left = proposal._replace(go=proposal.go[: round(share * len(proposal.go))])
         else:
-            left = self._rehearse(proposal._replace(reserve=0), spreads=True)
+            left = self._rehearse(proposal, spreads=True)
             search.held = [*search.held, len(left.go) / len(proposal.go)][-_CONVINCING:]
         self._keep_if_better(self._within_limits(left))
 
@@ -150,7 +153,7 @@ class _CellSearch:
         """The further nodes whose pods there would be room for."""
         proposer, best = self._proposer, self._search.best
         going = [host for name in best.go if (host := self._scene.inventory.host(name)) in proposer.candidates and host]
-        whole, blocked = Proposal(going.copy(), proposer.templates(best.buy), best.reserve), {}
+        whole, blocked = Proposal(going.copy(), proposer.templates(best.buy)), {}
         scraps = 0 if self._search.is_thorough else USUAL_SCRAPS  # A large cluster gets no second rehearsal.
         for host in (host for host in proposer.lightest_first() if host not in going):
             stay = proposer.obstacle(host) or proposer.size_limit(host, whole.go)
