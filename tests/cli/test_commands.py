@@ -134,7 +134,7 @@ def test_doctor_says_how_to_fix_each_failure(world, bus, tmp_path):
     text = fleetscale(
         "doctor", "--kubeconfig", world.cluster.kubeconfig, "--config", bad, *bus.flags[:3], "other.", status=1
     ).stdout
-    assert (text.count("FAIL"), text.count("warn"), text.count("fix:")) == (3, 1, 4)
+    assert (text.count("FAIL"), text.count("warn"), text.count("fix:")) == (3, 2, 5)
 
 
 def test_completion_offers_commands():

@@ -11,6 +11,7 @@ import pytest
 
 from pipeline.engine.problems import problems_of
 from pipeline.engine.shard import Shard
+from pipeline.model import wire
 from pipeline.model.base import InputError
 from pipeline.sim import manifests
 from pipeline.watch import api as api_module
@@ -40,7 +41,9 @@ class Mirror:
         self.watcher = Watcher("lab", api, self._fold, lambda: (logged({}), None), QUICK)
 
     def _fold(self, name, data):
-        self.epochs.add(self.shard.fold(name, data).out.epoch)
+        self.shard.fold(name, data)
+        if (record := wire.decode(data))["type"] != "trouble":
+            self.epochs.add(record["epoch"])
 
     @property
     def cluster(self):

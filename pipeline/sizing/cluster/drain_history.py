@@ -11,7 +11,7 @@ class Saving:
     buy: dict[str, int] = field(default_factory=dict)  # by pool: cheaper nodes in their place
     moves: int = 0
     blocked: dict[str, tuple[str, str]] = field(default_factory=dict)  # further nodes that would, but for this cause
-    reserve: int = 0  # how many of the nodes that stay keep their room for pods that fit nowhere else
+    reserve: int = 0  # if not 0, the plan counts on steering pods by marking some of the nodes that stay
 
     def add(self, other: Saving) -> None:
         self.go += other.go
@@ -81,9 +81,8 @@ class Run:
     pods_before: dict[str, int]  # on the nodes that stay
     since: int
     load: int  # the cluster's requested CPU, when it began
-    wants_reserve: int = 0  # nodes, until they are chosen
-    reserve: list[str] = field(default_factory=list)
-    is_reserve_open: bool = False  # otherwise it is marked
+    wants_reserve: int = 0  # if not 0, pods are steered
+    reserve: list[str] = field(default_factory=list)  # nodes that stay, and are marked for this step
     evictions_left: dict[str, int] = field(default_factory=dict)  # by node: a pod that comes back gets no more
     sizes: dict[str, int] = field(default_factory=dict)  # of the pools in `buy`, once their nodes are ordered
     draining: dict[str, int] = field(default_factory=dict)  # each with when a pod last left it
@@ -98,7 +97,7 @@ class Run:
 
     @property
     def marks(self) -> set[str]:
-        return {*self.go, *(() if self.is_reserve_open else self.reserve)}
+        return {*self.go, *self.reserve}
 
 
 @dataclass

@@ -38,7 +38,8 @@ def fate_of(scene: Scene, saving: Saving, host: Host, rehearse: bool = True) -> 
         reason = f"there is room for its {pods} elsewhere, but {host.pool} is not live with consolidate on"
         return Fate("can_go", Stay("not_consolidating", reason))
     if stay := scene.obstacle(host):
-        return Fate("stays", stay)
+        is_brief = stay.code in ("just_filled", "given_back")  # A pod that pins the node will outlast that.
+        return Fate("stays", next(iter(scene.pins_on(host)), stay) if is_brief else stay)
     if own and len(own.pool.hosts) - own.pool.states["removed"] <= own.floor:
         return Fate("stays", at_floor(own.pool, own.floor))
     if host.name in saving.blocked:
