@@ -252,7 +252,8 @@ def what_if_totals(document: Json) -> None:
         )
         for row in document["totals"]
     ]
-    sums = [round(sum(row[column] or 0 for row in rows), 4) for column in range(2, 6)]
+    known = ([row[column] for row in rows if row[column] is not None] for column in range(2, 6))
+    sums = [round(sum(values), 4) if values else None for values in known]
     table(("CLUSTER", "POOL", "NODE-HOURS", "OTHER-NODE-HOURS", "COST", "OTHER-COST"), [*rows, ("in all", "", *sums)])
 
 
