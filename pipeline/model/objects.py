@@ -127,8 +127,8 @@ class Shape:
 
     __slots__ = (
         "amounts", "broken", "busy", "claims", "device_claims", "ended", "gang", "id", "labels", "leaving", "moving",
-        "namespace", "nodes", "owner", "pods", "protected", "requests", "role", "rules", "scheduling_fields", "unready",
-        "workload",
+        "namespace", "nodes", "number", "owner", "pods", "protected", "requests", "role", "rules", "scheduling_fields",
+        "unready", "workload",
     )  # fmt: skip
 
     def __init__(self, slim: Json) -> None:
@@ -150,6 +150,7 @@ class Shape:
         # Equal for pods that only their labels and claims could tell apart. Text keeps its hash, unlike a tuple.
         self.scheduling_fields = sys.intern(f"{self.namespace} {self.requests} {len(self.claims)} {self.rules.digest}")
         self.busy = False  # whether such a pod keeps its node from being idle
+        self.number = 0  # its place in the arrays of `Usage`
         self.pods = self.ended = 0  # all of them, and those finished or being deleted
         self.unready = 0  # of the others, those that are unbound or not Ready
         self.nodes: dict[str, int] = {}  # node -> pods there that hold resources

@@ -167,7 +167,9 @@ class Tables:
             if self.set_aside:
                 self._note_set_aside(f"pod/{key}", "")
             return
-        shape, node, state = (self.shapes[change["shape"]], sys.intern(change.get("node", "")), change.get("state", ""))
+        shape, node, state = self.shapes[change["shape"]], change.get("node", ""), change.get("state", "")
+        if load := self.loads.get(node):
+            node = load.node  # All of a node's pods share one copy of its name.
         self.pods[key] = row = (change["uid"], shape, node, state)
         self._count(row, 1)
         if shape.broken or self.set_aside:
@@ -203,7 +205,7 @@ class Tables:
         if not node or state == "finished":
             return
         if (load := self.loads.get(node)) is None:
-            load = self.loads[node] = Load(self.usage.slot_of(node))
+            load = self.loads[node] = Load(node, self.usage.slot_of(node))
         self.usage.note(load.slot, shape, step)
         if count := load.shapes.get(shape, 0) + step:
             load.shapes[shape] = shape.nodes[node] = count
@@ -228,6 +230,7 @@ class Tables:
     def _apply_shape(self, key: str, change: Json) -> None:
         if "gone" in change:
             shape = self.shapes.pop(key)
+            self.usage.remove_shape(shape)
             self.shape_index.remove(shape, _index_entries(shape))
             self.expendable.discard(shape)
             _unlist(self.repelling, shape.rules.anti_affinity, shape)
@@ -235,6 +238,7 @@ class Tables:
             _unlist(self.listening, shape.rules.ports, shape)
         elif key not in self.shapes:
             self.shapes[key] = shape = _read_shape(change)
+            self.usage.add_shape(shape)
             self.shape_index.add(shape, _index_entries(shape))
             shape.busy = shape.keeps_node_busy(self.expendable_cutoff)
             if not shape.role and not shape.busy:

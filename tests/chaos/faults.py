@@ -162,7 +162,7 @@ def a_watch_expires(fleet, rng, _):
 
 
 def _until_a_drain(fleet):
-    """Returns a cluster as soon as one of its nodes is marked, or else any after a while."""
+    """Returns a cluster as soon as one of its nodes is marked, or else None after a while."""
     for _ in range(200):
         for name, own in fleet.clusters.items():
             if own.store.items("/api/v1/nodes", labelSelector=DRAINING):
@@ -200,11 +200,12 @@ def _standby_goes_on(fleet, rng, victim, has_gone_on):
 
 
 def the_active_actuator_dies_or_stalls_in_mid_drain(fleet, rng, _):
-    cluster = (yield from _until_a_drain(fleet)) or rng.choice(list(fleet.clusters))
-    series = f'actuator_active{{cluster="{cluster}"}}'
     for name in ACTUATORS:
         while not probe(fleet, name, "readyz"):
             yield 0.2
+    draining = yield from _until_a_drain(fleet)
+    fleet.strikes_in_mid_drain += bool(draining)
+    series = f'actuator_active{{cluster="{draining or rng.choice(list(fleet.clusters))}"}}'
     while not (active := [name for name in ACTUATORS if _metric(fleet, name, series)]):
         yield 0.2
     (standby,) = {*ACTUATORS} - {active[0]}

@@ -43,7 +43,7 @@ def run_chaos(kafka, folder, seed, clusters, kinds, extra, gap_seconds):
     faults = [*kinds, *rng.choices(kinds, [FAULTS[kind][0] for kind in kinds], k=extra)]
     rng.shuffle(faults)
     with Fleet(kafka, folder, clusters, seed, changes_per_second=0.12) as fleet:
-        fleet.drain_seconds, fleet.takeovers = [0], []
+        fleet.drain_seconds, fleet.takeovers, fleet.strikes_in_mid_drain = [0], [], 0
         wait_for(
             lambda: len({e["cluster"] for e in fleet.bus.events("decisions")}) == clusters, "the first decisions", 120
         )
@@ -71,6 +71,7 @@ def run_chaos(kafka, folder, seed, clusters, kinds, extra, gap_seconds):
             "faults": dict(Counter(fault.__name__ for fault in faults)),
             "slowest_sigterm_seconds": round(max(fleet.drain_seconds), 1),
             "takeover_seconds": sorted(fleet.takeovers),
+            "of_them_in_mid_drain": fleet.strikes_in_mid_drain,
         }
         figures |= (
             checks.check_events(fleet.bus, expected)
