@@ -19,23 +19,40 @@ log = logging.getLogger(__name__)
 Outgoing = tuple[str, int, bytes, bytes | None]
 
 
+async def client_of(app: Any) -> Any:
+    """The aiokafka producer behind Faust's, which would make a future and a callback for every record."""
+    return (await app.maybe_start_producer())._ensure_producer()
+
+
+def _batches(client: Any, records: list[Outgoing]) -> list[tuple[str, int, Any]]:
+    """Each partition's in order. An empty batch takes a record of any size."""
+    batches, open_batches = [], dict[tuple[str, int], Any]()
+    for topic, partition, key, value in records:
+        batch = open_batches.get((topic, partition))
+        if batch is None or batch.append(key=key, value=value, timestamp=None) is None:
+            batch = open_batches[topic, partition] = client.create_batch()
+            batch.append(key=key, value=value, timestamp=None)
+            batches.append((topic, partition, batch))
+    return batches
+
+
 class Delivery:
     def __init__(self, app: Any, access: Access) -> None:
         self._app, self._access = app, access
         self.trouble = Trouble(log, "writing to Kafka")
 
     async def send(self, records: list[Outgoing]) -> list[Any]:
-        """A retry sends them all again, in order. Repeats have the same id and content."""
+        """Returns where each batch went. A retry sends them all again; repeats have the same id and content."""
         while True:
             try:
-                producer = await self._app.maybe_start_producer()
+                client = await client_of(self._app)
                 futures = [
-                    await producer.send(self._access.topic(topic), key, value, partition, None, None)
-                    for topic, partition, key, value in records
+                    await client.send_batch(batch, self._access.topic(topic), partition=partition)
+                    for topic, partition, batch in _batches(client, records)
                 ]
                 results = await asyncio.gather(*futures)
             except Exception as error:
-                cause = error.__cause__ or error
+                cause = error if isinstance(error, KafkaError) else error.__cause__
                 if not isinstance(cause, KafkaError):
                     raise
                 if not cause.retriable:

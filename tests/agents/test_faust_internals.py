@@ -10,6 +10,7 @@ from faust.types import TP
 from mode import CrashingSupervisor
 
 from agents.app import build_app
+from agents.delivery import Delivery
 from pipeline.gauges import show_as_metrics
 from pipeline.telemetry import Health
 from pipeline.transport.access import Access
@@ -69,15 +70,13 @@ def test_the_assignor_the_flags_and_the_highwater_tell_how_things_stand(running)
     assert app.consumer.highwater(TP(bus.prefix + "changes", 0)) == records
 
 
-def test_the_raw_producer_takes_a_partition_and_a_tombstone_and_gives_back_the_offset(running):
+def test_the_client_behind_the_producer_takes_batches_in_order_and_gives_back_their_offsets(running):
     app, bus, _, call = running
-
-    async def send():
-        producer = await app.maybe_start_producer()
-        return await (await producer.send(bus.prefix + "contents", b"gone", None, 0, None, None))
-
-    offset = call(send).offset
-    assert [(own.key, own.value) for own in bus.records("contents") if own.offset == offset] == [(b"gone", None)]
+    values = [b"small", bytes(600_000), bytes(200_000), bytes(200_000), None]
+    delivery = Delivery(app, Access(bus.kafka.servers, bus.prefix))
+    written = call(lambda: delivery.send([("contents", 0, b"mine", value) for value in values]))
+    stored = [own for own in bus.records("contents") if own.key == b"mine"]
+    assert ([own.value for own in stored], written[0].offset) == (values, stored[0].offset)
 
 
 def test_an_agent_that_raises_takes_the_worker_down(running):

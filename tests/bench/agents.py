@@ -4,6 +4,8 @@ import resource
 import time
 import tracemalloc
 from contextlib import ExitStack
+from functools import cache
+from statistics import median
 
 import orjson
 from kubernetes.client import ApiClient
@@ -35,16 +37,22 @@ def _bound_after(changes):
     return sum(bool(change.get("node")) for change in {change["key"]: change for change in changes}.values())
 
 
-def _ours(kafka, folder, seed, source=ROOT, **fields):
-    """The time includes one checkpoint of the whole state, and leaving the group."""
-    bus, log = Bus(kafka, 1), Log(seed, NODES)
+@cache
+def _load(seed, is_watch_down):
+    log, fields = Log(seed, NODES), {"down": ["Node"]} if is_watch_down else {}
     listing, changes = log.listing(), log.churn(CHANGES)
+    return log, listing, changes, log.records(changes, 250, **fields)
+
+
+def _ours(kafka, folder, seed, source=ROOT, is_watch_down=False):
+    """The time includes one checkpoint of the whole state, and leaving the group."""
+    bus, (log, listing, changes, records) = Bus(kafka, 1), _load(seed, is_watch_down)
     with role(folder, bus, "agents", program=fleetscale_in(source)) as worker:
         worker.wait_for_line("ready, with partitions")
         empty, idle_cpu = resident_mib(worker), worker.metric("process_cpu_seconds_total")
         worker.wait_for_records(sent := send(bus, log, listing))
         before = worker.metric("process_cpu_seconds_total")
-        worker.wait_for_records(sent + send(bus, log, log.records(changes, 250, **fields)))
+        worker.wait_for_records(sent + send(bus, log, records))
         grown, reaped = resident_mib(worker) - empty, children_cpu()
         worker.terminate()
         total = children_cpu() - reaped
@@ -81,16 +89,19 @@ def _client_bytes_per_pod():
 
 def throughput(kafka, folder, seed):
     # With a watch down the tables are kept and no round runs, which is the peers' job.
-    ours, _, _, _, changes = _ours(kafka, folder, seed, down=["Node"])
+    ours, _, _, _, changes = _ours(kafka, folder, seed, is_watch_down=True)
     with_rounds, bytes_per_pod, live_seconds, bus, _ = _ours(kafka, folder, seed)
     peers = _peers(kafka, seed, changes)
     figure(
         "agents", f"{1e6 / ours:,.0f} changes per CPU-second; {1e6 / with_rounds:,.0f} with sizing rounds and diagnoses"
     )
     with released() as old:
-        before = _ours(kafka, folder, seed, old)[0]
-    text = f"{1e6 / before:,.0f} per CPU-second with rounds, {before / with_rounds:.2f}x"
-    figure("agents against 0.1.0", text, before / with_rounds >= 2)
+        # They take turns, as the machine's speed drifts.
+        turns = [[_ours(kafka, folder, seed, source)[0] for source in (old, ROOT)] for _ in range(3)]
+    before, now = map(median, zip(*turns, strict=True))
+    each = ", ".join(f"{theirs / own:.2f}" for theirs, own in turns)
+    text = f"{1e6 / now:,.0f} against {1e6 / before:,.0f} per CPU-second with rounds, {before / now:.2f}x ({each})"
+    figure("agents against 0.1.0", text, before / now >= 2)
     for name, peer, target in (
         ("Faust with a Table", "faust", 20),
         ("Quix with state", "quix", 2),
