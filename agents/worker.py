@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import tempfile
 import threading
 
@@ -56,4 +55,3 @@ def run_agents(
         loop = asyncio.new_event_loop()
         asyncio.set_event_loop(loop)
         loop.run_until_complete(_serve(access, control, health, stop, datadir, session_seconds, checkpoint_seconds))
-    gc.freeze()  # Otherwise Python would take every table apart, pod by pod, before it exits.

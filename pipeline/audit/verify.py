@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass, field
+from hashlib import sha256
 from pathlib import Path
 
 import orjson
@@ -16,6 +17,13 @@ from pipeline.model.base import MALFORMED, plural, some
 from pipeline.model.events import TOPIC_OF, Event, event_bytes
 
 _ACTUATION = b'"kind":"actuation"'
+_SCRATCH_SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA cache_size = -32768;
+CREATE TABLE recorded (id TEXT PRIMARY KEY, n INTEGER, digest BLOB) WITHOUT ROWID; -- no digest once it is matched
+CREATE TABLE folded (record TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE vouched (body BLOB PRIMARY KEY);
+"""
 
 
 @dataclass
@@ -103,15 +111,10 @@ class _Comparison:
         self._holes = {} if part is None else {other: holes for other, holes in self._holes.items() if other != part}
 
     def run(self) -> None:
-        self._scratch.execute("CREATE TABLE recorded (id TEXT PRIMARY KEY, place TEXT, body BLOB)")
-        for file, entry in self._replay.recorded():
-            if _ACTUATION not in entry.body:
-                self._scratch.execute(
-                    "INSERT OR IGNORE INTO recorded VALUES (?,?,?)",
-                    (entry.id, f"{file.name}, entry {entry.n}", entry.body),
-                )
-        self._scratch.execute("CREATE TABLE folded (record TEXT PRIMARY KEY) WITHOUT ROWID")
-        self._scratch.execute("CREATE TABLE vouched (body BLOB PRIMARY KEY)")
+        self._scratch.executescript(_SCRATCH_SCHEMA)
+        recorded = (entry for _, entry in self._replay.recorded() if _ACTUATION not in entry.body)
+        rows = ((entry.id, entry.n, sha256(entry.body).digest()) for entry in recorded)
+        self._scratch.executemany("INSERT OR IGNORE INTO recorded VALUES (?,?,?)", rows)
         for file, entry, step in self._replay.steps(any_engine=False):
             out = step.out
             if any(event.get("code") == "state_lost" for event in out.events):
@@ -122,9 +125,10 @@ class _Comparison:
                     self._scratch.execute(
                         "INSERT OR IGNORE INTO folded VALUES (?)", (f"{out.cluster}/{out.epoch}/{out.seq}",)
                     )
+                source = f"{file.name}, entry {entry.n}"
                 for event in out.events:
                     if event["kind"] != "relist":
-                        self._compare(event, entry.part, f"{file.name}, entry {entry.n}")
+                        self._compare(event, entry.part, source)
         self._check_leftovers()
         self._check_results()
 
@@ -156,8 +160,13 @@ class _Comparison:
                 f"{plural(len(strays), 'actuation')} with no signed record in the log: {some(strays)}"
             )
 
+    def _stored(self, number: int) -> tuple[str, bytes]:
+        """An entry's place, for a message, and its body."""
+        file, entry = next(self._replay.entries(after=number - 1))
+        return f"{file.name}, entry {number}", entry.body
+
     def _compare(self, event: Event, part: int, source: str) -> None:
-        row = self._scratch.execute("SELECT place, body FROM recorded WHERE id = ?", (event["id"],)).fetchone()
+        row = self._scratch.execute("SELECT n, digest FROM recorded WHERE id = ?", (event["id"],)).fetchone()
         holes, stream = self._holes.setdefault(part, {}), (event["cluster"], TOPIC_OF[event["kind"]])
         if row is None:
             self._result.not_stored += 1
@@ -168,30 +177,28 @@ class _Comparison:
             return
         if row[1] is None:
             return  # A bad record that came twice gives one event.
-        if row[1] != event_bytes(event):
+        if row[1] != sha256(event_bytes(event)).digest():
+            place, body = self._stored(row[0])
             raise Damaged(
-                f"{row[0]}: the {event['kind']} {event['id']} differs at "
-                f"{first_difference(orjson.loads(row[1]), event)}"
+                f"{place}: the {event['kind']} {event['id']} differs at {first_difference(orjson.loads(body), event)}"
             )
         if hole := holes.get(stream):
             raise Damaged(hole)
         holes[stream] = None
         self._result.matched += 1
-        self._scratch.execute("UPDATE recorded SET body = NULL WHERE id = ?", (event["id"],))
+        self._scratch.execute("UPDATE recorded SET digest = NULL WHERE id = ?", (event["id"],))
 
     def _check_leftovers(self) -> None:
-        for event_id, place in self._scratch.execute(
-            "SELECT id, place FROM recorded WHERE body IS NOT NULL ORDER BY rowid"
-        ):
+        for event_id, number in self._scratch.execute("SELECT id, n FROM recorded WHERE digest IS NOT NULL ORDER BY n"):
             try:
                 cluster, epoch, seq, _, engine = split_id(event_id)
             except ValueError:
-                raise Damaged(f"{place}: {event_id} is not an id that the engine gives") from None
+                raise Damaged(f"{self._stored(number)[0]}: {event_id} is not an id that the engine gives") from None
             folded = self._scratch.execute(
                 "SELECT 1 FROM folded WHERE record = ?", (f"{cluster}/{epoch}/{seq}",)
             ).fetchone()
             if folded and engine == ENGINE_VERSION:
-                raise Damaged(f"{place}: {event_id} was recorded, but its input does not give it")
+                raise Damaged(f"{self._stored(number)[0]}: {event_id} was recorded, but its input does not give it")
             self._result.not_recomputed += 1
 
 

@@ -1,5 +1,6 @@
 """The entry point. Commands import what they need when they run, so that `--help` is quick."""
 
+import gc
 import io
 import os
 import sys
@@ -45,3 +46,5 @@ def main() -> None:
         sys.stdout.flush()
         warn(str(fault))
         sys.exit(fault.exit_status)
+    finally:
+        gc.freeze()  # Otherwise Python would take every table apart, pod by pod, before it exits.

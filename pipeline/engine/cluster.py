@@ -340,7 +340,7 @@ class Cluster:
             state.searched_at, orders = clock.now + HOUR, Orders([])
         if is_first and scene.state.searched_at is not None and not (scene.acting or self.link.recording):
             # A whole fleet can start at once, and its searches would then fall together for ever.
-            scene.state.searched_at += crc32(self.name.encode()) % (1 + min(2 * MINUTE, 40 * len(self.tables.pods)))
+            scene.state.searched_at += crc32(self.name.encode()) % (1 + min(5 * MINUTE, 100 * len(self.tables.pods)))
         if not self.link.recording:
             emit_drains(scene, orders, self.link, out)
         self.memory.changed |= orders.has_more

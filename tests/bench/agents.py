@@ -15,7 +15,7 @@ from pipeline.model import wire
 from pipeline.transport.checkpoints import newest_complete
 from tests.bench.large import SAMPLE, Log
 from tests.bench.release import ROOT, fleetscale_in, released
-from tests.bench.report import figure
+from tests.bench.report import best_of, figure
 from tests.bench.roles import decisions, new_topic, publish, role, run_peer
 from tests.chaos.churn import resident_mib
 from tests.conftest import Bus, fleetscale
@@ -90,14 +90,15 @@ def _client_bytes_per_pod():
 def throughput(kafka, folder, seed):
     # With a watch down the tables are kept and no round runs, which is the peers' job.
     ours, _, _, _, changes = _ours(kafka, folder, seed, is_watch_down=True)
-    with_rounds, bytes_per_pod, live_seconds, bus, _ = _ours(kafka, folder, seed)
+    with_rounds, bytes_per_pod, _, bus, _ = _ours(kafka, folder, seed)
     peers = _peers(kafka, seed, changes)
     figure(
         "agents", f"{1e6 / ours:,.0f} changes per CPU-second; {1e6 / with_rounds:,.0f} with sizing rounds and diagnoses"
     )
     with released() as old:
         # They take turns, as the machine's speed drifts.
-        turns = [[_ours(kafka, folder, seed, source)[0] for source in (old, ROOT)] for _ in range(3)]
+        turns = [[_ours(kafka, folder, seed, source) for source in (old, ROOT)] for _ in range(3)]
+    live_seconds, turns = median(own[2] for _, own in turns), [(theirs[0], own[0]) for theirs, own in turns]
     before, now = map(median, zip(*turns, strict=True))
     each = ", ".join(f"{theirs / own:.2f}" for theirs, own in turns)
     text = f"{1e6 / now:,.0f} against {1e6 / before:,.0f} per CPU-second with rounds, {before / now:.2f}x ({each})"
@@ -122,9 +123,9 @@ def throughput(kafka, folder, seed):
         sink.wait_for_records(len(bus.records("changes")))
         time.sleep(3)
         sink.terminate()
-    started = children_cpu()
-    fleetscale("replay", folder / "audit", "--verify")
-    seconds = children_cpu() - started
+    seconds = median(
+        best_of(1, lambda: fleetscale("replay", folder / "audit", "--verify"), children_cpu)[0] for _ in range(3)
+    )
     figure(
         "replay --verify",
         f"{seconds:.1f} CPU-seconds; the live agents took {live_seconds:.1f}, {live_seconds / seconds:.2f}x",

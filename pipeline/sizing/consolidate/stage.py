@@ -69,7 +69,8 @@ def _rest_between_searches(scene: Scene) -> int:
         least = max(2 * SECOND, idle_after // 15)
         for_cost = max(20 * cost, min(idle_after // 2, cost * idle_after // 1500))
     else:
-        least, for_cost = 2 * MINUTE, 500 * cost
+        # Only advice depends on it, and one worker may serve hundreds of such clusters.
+        least, for_cost = 2 * MINUTE, max(500 * cost, min(5000 * cost, 10 * MINUTE))
     return max(least if state.found else 0, for_cost)
 
 
