@@ -175,7 +175,8 @@ class Cluster:
         if record.get("changes") or "config" in record:
             self.tables.apply(record.get("changes", ()))
             if memory.was_calm and self._is_calm() and all(own["kind"] in _CHURN for own in record.get("changes", ())):
-                memory.wake = min(memory.wake, memory.last_round + CALM_ROUND_EVERY)
+                rest = min(CALM_ROUND_EVERY, self.config.policy.idle_after // 4)  # A short one asks for quick savings.
+                memory.wake = min(memory.wake, memory.last_round + rest)
             else:
                 memory.changed = True
             self._take_news(step, watched=not link.recording)
